@@ -1,0 +1,1 @@
+"""The ModelServing API: its models, rules, names and CRD."""

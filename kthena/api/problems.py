@@ -1,0 +1,87 @@
+"""Errors that name their place and their cause."""
+
+import difflib
+import typing
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from kthena.k8s.objects import Path, format_path
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. Commands print it without a traceback."""
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """Something wrong in a manifest: a field path such as `spec.replicas`, and what to change."""
+
+    path: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.message}" if self.path else self.message
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence ending that offers the nearest valid name, or failing that a few valid ones."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower()[:100], by_lower, n=1, cutoff=0.6)
+    if nearest:
+        return f"; did you mean {by_lower[nearest[0]]!r}?"
+    return f"; expected one of: {', '.join(sorted(by_lower.values()))}" if 0 < len(by_lower) <= 24 else ""
+
+
+def model_problems(error: ValidationError, model: type[BaseModel], prefix: Path = ()) -> list[Problem]:
+    """pydantic's errors in the manifest's own terms. Values are left out, as they may be secret."""
+    messages: dict[str, list[str]] = {}
+    for detail in error.errors(include_url=False):
+        path, siblings = _locate(model, detail["loc"])
+        if detail["type"] == "extra_forbidden":
+            message = "unknown field" + suggest(str(path[-1]), siblings)
+        elif detail["type"] == "missing":
+            message = "is required"
+        elif detail["type"] == "string_type" and isinstance(detail["input"], int | float):
+            message = "must be a string; put it in quotes"
+        elif detail["type"] in ("model_type", "dict_type"):
+            message = "must be a mapping"
+        else:
+            message = detail["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        messages.setdefault(format_path((*prefix, *path)), []).append(message)
+    # A union fails once for each of its members.
+    return [Problem(path, ", or ".join(dict.fromkeys(texts))) for path, texts in messages.items()]
+
+
+def _locate(model: type[BaseModel], location: Path) -> tuple[Path, list[str]]:
+    """The location without pydantic's union tags, and the field names valid at its end."""
+    path: list[str | int] = []
+    siblings: list[str] = []
+    current: Any = model
+    for part in location:
+        options = _alternatives(current)
+        models = [option for option in options if isinstance(option, type) and issubclass(option, BaseModel)]
+        if len(options) > 1:
+            named = [option for option in models if option.__name__ in str(part)]
+            current = named[0] if named else Any
+            continue
+        path.append(part)
+        if models:
+            fields = {field.alias or name: field.annotation for name, field in models[0].model_fields.items()}
+            siblings, current = list(fields), fields.get(str(part), Any)
+        else:
+            arguments = [argument for argument in typing.get_args(options[0]) if argument is not ...]
+            current = arguments[-1] if arguments else Any
+    return tuple(path), siblings
+
+
+def _alternatives(annotation: Any) -> list[Any]:
+    origin = typing.get_origin(annotation)
+    if origin is typing.Annotated:
+        return _alternatives(typing.get_args(annotation)[0])
+    if origin in (typing.Union, type(int | str)):
+        members = [member for member in typing.get_args(annotation) if member is not type(None)]
+        return [option for member in members for option in _alternatives(member)]
+    return [annotation]

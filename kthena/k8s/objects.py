@@ -1,0 +1,75 @@
+"""Objects as plain JSON: copying, comparing and reading their common parts."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+Object = dict[str, Any]
+Path = tuple[str | int, ...]
+
+
+def canonical(value: Any) -> bytes:
+    return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
+
+
+def clone(value: Any) -> Any:
+    return orjson.loads(orjson.dumps(value))
+
+
+def pack(value: Any) -> bytes:
+    """JSON to keep for long. orjson over-allocates its buffer, so this copies it to size."""
+    return bytes(memoryview(orjson.dumps(value)))
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(canonical(value)).hexdigest()[:16]
+
+
+def without_nulls(value: Any) -> Any:
+    """A copy in which `null` fields are absent, as the API server reads them."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [without_nulls(item) for item in value]
+    return value
+
+
+def merge_patch(target: Any, patch: Any) -> Any:
+    """A JSON merge patch, applied to a copy."""
+    if not isinstance(patch, dict):
+        return patch
+    base = target if isinstance(target, dict) else {}
+    merged = base | {key: merge_patch(base.get(key), value) for key, value in patch.items()}
+    return {key: value for key, value in merged.items() if value is not None}
+
+
+def controller_uid(obj: Object) -> str | None:
+    for owner in obj["metadata"].get("ownerReferences") or ():
+        if owner.get("controller"):
+            return str(owner["uid"])
+    return None
+
+
+def find_condition(obj: Object, condition_type: str) -> Object | None:
+    """The entry of that type in `status.conditions`."""
+    conditions = (obj.get("status") or {}).get("conditions") or ()
+    return next((entry for entry in conditions if entry.get("type") == condition_type), None)
+
+
+def format_path(path: Path) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
+
+
+def differences(old: Any, new: Any, path: Path = ()) -> Iterator[tuple[Path, Any, Any]]:
+    """Each place where two JSON values differ, with both values. `None` stands for absent."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in {**old, **new}:
+            yield from differences(old.get(key), new.get(key), (*path, key))
+    elif isinstance(old, list) and isinstance(new, list):
+        for index in range(max(len(old), len(new))):
+            before, after = (items[index] if index < len(items) else None for items in (old, new))
+            yield from differences(before, after, (*path, index))
+    elif old != new:
+        yield path, old, new
