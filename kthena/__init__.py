@@ -1,0 +1,56 @@
+"""Kthena's plugin API. These names, `kthena.hookspecs` and `kthena.testing` are public; the rest is not."""
+
+from kthena.api.models import ModelServing, PluginEntry, PluginScope, PodTemplate, Role
+from kthena.api.names import MODEL_SERVING, Label
+from kthena.api.problems import Problem
+from kthena.k8s.kinds import Kind
+from kthena.k8s.objects import find_condition
+from kthena.k8s.quantity import format_quantity, parse_quantity
+from kthena.k8s.shares import percentages
+from kthena.plugins.base import ConfigModel, Grant, InvalidSpecError, Live, Plugin, Quantity, hookimpl
+from kthena.plugins.cluster import Cluster
+from kthena.plugins.contexts import Context, GroupContext, GroupState, PodContext, RoleContext, ServingContext
+from kthena.plugins.pod_edits import container, containers, effective_requests, mount_volume, set_env
+from kthena.plugins.results import Condition, Gang, Pod
+from kthena.plugins.steering import Check, Rollout, Step
+
+__all__ = [
+    "MODEL_SERVING",
+    "Check",
+    "Cluster",
+    "Condition",
+    "ConfigModel",
+    "Context",
+    "Gang",
+    "Grant",
+    "GroupContext",
+    "GroupState",
+    "InvalidSpecError",
+    "Kind",
+    "Label",
+    "Live",
+    "ModelServing",
+    "Plugin",
+    "PluginEntry",
+    "PluginScope",
+    "Pod",
+    "PodContext",
+    "PodTemplate",
+    "Problem",
+    "Quantity",
+    "Role",
+    "RoleContext",
+    "Rollout",
+    "ServingContext",
+    "Step",
+    "container",
+    "containers",
+    "effective_requests",
+    "find_condition",
+    "format_quantity",
+    "hookimpl",
+    "mount_volume",
+    "parse_quantity",
+    "percentages",
+    "set_env",
+]

@@ -1,0 +1,149 @@
+"""Every hook: the contract between the core and its plugins.
+
+An implementation takes only the arguments that it needs. Hooks return data and the core does the writing.
+
+Except for `on_pod_ready` and `check_rollout`, hooks are pure: they run on the controller's event loop and in the
+offline commands, any number of times, and must not block. Their results may be remembered until the ModelServing or
+something read through `ctx.cluster` changes.
+
+An exception or a result of the wrong type is shown on the ModelServing with the plugin, the hook and the cause, and
+the call is retried with back-off. Each hook below says what waits meanwhile.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pluggy
+
+from kthena.api.models import PluginEntry
+from kthena.api.problems import Problem
+from kthena.plugins.base import PROJECT
+from kthena.plugins.contexts import Context, GroupContext, PodContext, RoleContext, ServingContext
+from kthena.plugins.results import Condition, Gang, Pod
+from kthena.plugins.steering import Check, Rollout, Step
+
+hookspec = pluggy.HookspecMarker(PROJECT)
+
+# The spec
+
+
+@hookspec
+def expand_chain(rest: Sequence[PluginEntry], ctx: Context) -> Iterable[PluginEntry] | None:
+    """Rewrites the entries of `spec.plugins` that follow this one, before their config is read.
+
+    The last such plugin is called first. A revision stores the result, without the entries that expanded it.
+    A failure makes the spec invalid.
+    """
+
+
+@hookspec
+def validate_spec(ctx: Context) -> Iterable[Problem] | None:
+    """Says what is wrong with the live spec, in the controller and in `kthena validate`.
+
+    A path that starts with `config` is taken as this plugin's own. All plugins' problems are shown together.
+    While there is one, or this hook fails, nothing scales or rolls, and existing groups keep healing.
+    """
+
+
+@hookspec(firstresult=True)
+def revision_hash(data: bytes) -> str | None:
+    """Gives a label for a new revision, from its canonical JSON. The first answer in the chain wins.
+
+    The label is at most 50 of `a-z`, `0-9` and `-`. It names a revision and never decides equality: the core adds a
+    suffix on a collision. A failure holds back the rollout.
+    """
+
+
+# Pods
+
+
+@hookspec
+def on_pod_create(pod: Pod, ctx: PodContext) -> None:
+    """Changes the pod in place, in chain order. It must be deterministic and cannot read the cluster.
+
+    It also runs offline and for old revisions. Changing the pod's name, namespace, owner or identity labels is a
+    failure. After a failure, no pod of that group is created.
+    """
+
+
+@hookspec(firstresult=True)
+def podgroup_strategy(pods: Sequence[Pod], ctx: GroupContext) -> Gang | None:
+    """Says how a group is scheduled as a gang. The first answer in the chain wins.
+
+    `pods` are the group's pods in the plugin's roles, after `on_pod_create`; do not change them. The gang's objects
+    exist before its pods. After a failure, no pod of that group is created.
+    """
+
+
+@hookspec
+def on_pod_ready(pod: Pod, ctx: PodContext) -> Any:
+    """Acts on a pod that became ready. It may be `def` or `async def`, and may do I/O.
+
+    It runs in a thread with a time limit, at least once for each pod uid, and on one pod in chain order: a hook
+    starts when the earlier ones have succeeded. The pod counts as available only after they all have.
+    """
+
+
+@hookspec
+def deletion_cost(pods: Sequence[Pod], ctx: GroupContext) -> int | None:
+    """Scores the live pods of one group, or of one role replica (`ctx` is then a `RoleContext`), for a scale-down.
+
+    The chain's answers are summed, and among equally ready units the lowest goes first. A failure postpones the
+    scale-down.
+    """
+
+
+# Companion objects
+#
+# The core creates them, repairs them, and deletes them once no hook returns them. Their kinds must be in the plugin's
+# `writes`. While a hook fails, what it returned before is left as it is.
+
+
+@hookspec
+def serving_companions(ctx: ServingContext) -> Iterable[dict[str, Any]] | None:
+    """Returns the objects that the ModelServing needs once, or once for each revision in `ctx.groups`.
+
+    It is called on every pass, with the live config, while the spec is valid and not stopped.
+    """
+
+
+@hookspec
+def group_companions(ctx: GroupContext) -> Iterable[dict[str, Any]] | None:
+    """Returns the objects that one group needs. They are deleted and made again with the group."""
+
+
+@hookspec
+def role_companions(ctx: RoleContext) -> Iterable[dict[str, Any]] | None:
+    """Returns the objects that one role replica needs. They are deleted and made again with it."""
+
+
+# Rollouts
+
+
+@hookspec
+def steer_rollout(rollout: Rollout, ctx: ServingContext) -> Step | None:
+    """Says how many groups each revision should have now, in place of the core's own scaling and rolling of groups.
+
+    The first answer in the chain wins. It is called on every pass while the spec is valid and rolls by group. The
+    core chooses which groups go, and never lets a step touch a protected group or mix templates. After a failure,
+    groups are neither added nor removed.
+    """
+
+
+@hookspec
+def check_rollout(revision: str, ctx: ServingContext) -> Check:
+    """Judges the revision that is rolling out, while a step asks for checks. It may be `async def`, and may do I/O.
+
+    It runs in a thread with a time limit, and again every few seconds. A failure counts as undecided.
+    """
+
+
+# Status
+
+
+@hookspec
+def status_conditions(ctx: ServingContext) -> Iterable[Condition] | None:
+    """Returns conditions for the ModelServing's status. One that is no longer returned is removed.
+
+    It is called on every pass, also while the spec is invalid or stopped. A failure makes `Ready` Unknown.
+    """

@@ -1,0 +1,1 @@
+"""Finding plugins, building chains of them, and calling their hooks."""

@@ -1,0 +1,175 @@
+"""Checks on what hooks return. Each gives the value in the form that the core uses, or raises."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from kthena.api.models import PluginEntry
+from kthena.api.names import IDENTITY_LABELS
+from kthena.api.problems import Problem, UserError
+from kthena.k8s.kinds import POD, Kind
+from kthena.k8s.objects import Object, canonical, clone, without_nulls
+from kthena.plugins.registry import Installed
+from kthena.plugins.results import Condition, Gang, Pod, PodMetadata
+from kthena.plugins.steering import Check, Step
+
+_T = TypeVar("_T")
+# Leaves room in a label value for a collision suffix.
+_REVISION_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,48}[a-z0-9])?")
+_OBJECT_NAME = re.compile(r"[A-Za-z0-9][-A-Za-z0-9_.:]{0,252}")
+_MAX_STATE_BYTES = 16 * 1024
+
+
+class ContractError(UserError):
+    """A hook did something that its contract forbids."""
+
+
+@dataclass(frozen=True, slots=True)
+class Declared:
+    """A companion object as its plugin returned it."""
+
+    kind: Kind
+    body: Object
+
+
+def _wrong(value: object, expected: str) -> ContractError:
+    return ContractError(f"returned {type(value).__name__}, not {expected}")
+
+
+def _items(value: Any, item_type: type[_T], expected: str) -> list[_T]:
+    if value is None:
+        return []
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        raise _wrong(value, f"a list of {expected}")
+    items = list(value)
+    for item in items:
+        if not isinstance(item, item_type):
+            raise ContractError(f"returned a list with {type(item).__name__} in it, not only {expected}")
+    return items
+
+
+def nothing(value: object) -> None:
+    if value is not None:
+        raise _wrong(value, "None")
+
+
+def cost(value: object) -> int | None:
+    if value is None or (isinstance(value, int) and not isinstance(value, bool)):
+        return value
+    raise _wrong(value, "an int or None")
+
+
+def revision_label(value: object) -> str | None:
+    if not isinstance(value, str | None):
+        raise _wrong(value, "a str or None")
+    if value is not None and not _REVISION_LABEL.fullmatch(value):
+        raise ContractError(f"returned {value[:80]!r}, which is not 1 to 50 of a-z, 0-9 and inner '-'")
+    return value
+
+
+def problems(value: object) -> list[Problem]:
+    return _items(value, Problem, "Problem")
+
+
+def conditions(value: object) -> list[Condition]:
+    return _items(value, Condition, "Condition")
+
+
+def entries(value: object) -> list[PluginEntry] | None:
+    return None if value is None else _items(value, PluginEntry, "PluginEntry")
+
+
+def companions(value: object, installed: Installed, namespace: str) -> list[Declared]:
+    assert installed.plugin is not None
+    kinds = {(kind.api_version, kind.kind): kind for kind in installed.plugin.writes}
+    declared = []
+    for body in without_nulls(clone(_items(value, dict, "objects as dicts"))):
+        kind = kinds.get((body.get("apiVersion"), body.get("kind")))
+        metadata = body.get("metadata") or {}
+        what = f"{body.get('kind')} {metadata.get('name')!r}"
+        if kind is None:
+            raise ContractError(f"returned {what} of {body.get('apiVersion')}, a kind that is not in its `writes`")
+        if kind == POD:
+            raise ContractError(f"returned {what}; a pod cannot be a companion, but a Deployment or Job can")
+        if not (isinstance(metadata.get("name"), str) and _OBJECT_NAME.fullmatch(metadata["name"])):
+            raise ContractError(f"returned {what}, which has no valid metadata.name")
+        if metadata.get("namespace", namespace) != namespace:
+            raise ContractError(f"returned {what} outside the ModelServing's namespace")
+        if not kind.namespaced and not installed.allow_cluster_scoped:
+            raise ContractError(
+                f"returned the cluster-scoped {what}; that needs allowClusterScoped in --plugin-settings"
+            )
+        for key in ("labels", "annotations"):
+            text_map(metadata.get(key, {}), f"{what} metadata.{key}")
+        declared.append(Declared(kind, body))
+    return declared
+
+
+def gang(value: object) -> Gang | None:
+    if value is None or isinstance(value, Gang):
+        return value
+    raise _wrong(value, "a Gang or None")
+
+
+def step(value: object) -> Step | None:
+    if value is None:
+        return None
+    if not isinstance(value, Step):
+        raise _wrong(value, "a Step or None")
+    for revision, count in (value.counts or {}).items():
+        if not isinstance(revision, str) or type(count) is not int or count < 0:
+            raise ContractError(f"gave the count {count!r} for {revision!r}; counts are whole numbers from 0")
+    numbers = (value.drain_seconds, value.max_unavailable, value.wake_at or 0)
+    if not all(isinstance(number, int | float) and math.isfinite(number) for number in numbers):
+        raise ContractError("gave a drain_seconds, max_unavailable or wake_at that is not a number")
+    if len(canonical(dict(value.state))) > _MAX_STATE_BYTES:
+        raise ContractError(f"gave a state of more than {_MAX_STATE_BYTES} bytes")
+    return replace(
+        value,
+        state=clone(dict(value.state)),
+        conditions=conditions(value.conditions),
+        keep=_items(value.keep, str, "revisions"),
+        summary=str(value.summary),
+    )
+
+
+def check(value: object) -> Check:
+    if isinstance(value, Check) and isinstance(value.passed, bool | None):
+        return value
+    raise _wrong(value, "a Check")
+
+
+def pod_metadata(value: PodMetadata | None, pod: Pod, what: str) -> Mapping[str, str]:
+    pairs = text_map(value(pod) if callable(value) else value or {}, what)
+    if reserved := sorted(set(pairs).intersection(IDENTITY_LABELS)):
+        raise ContractError(f"set {reserved[0]}, which only the controller may set")
+    return pairs
+
+
+def text_map(value: Any, what: str) -> Mapping[str, str]:
+    if not (isinstance(value, Mapping) and all(isinstance(part, str) for pair in value.items() for part in pair)):
+        raise ContractError(f"gave {what} that are not all strings")
+    return value
+
+
+def identity_guard(pod: Pod) -> Callable[[], None]:
+    """A check, to run after a hook, that the pod is still the same pod."""
+    expected = clone(_identity(pod))
+
+    def check() -> None:
+        for key, value in _identity(pod).items():
+            if value != expected[key]:
+                raise ContractError(f"changed the pod's {key}, which only the controller may set")
+        if not (isinstance(pod.get("spec"), dict) and pod["spec"].get("containers")):
+            raise ContractError("left the pod with no containers")
+
+    return check
+
+
+def _identity(pod: Pod) -> Object:
+    metadata = pod.get("metadata") or {}
+    labels = metadata.get("labels") or {}
+    identity = {key: metadata.get(key) for key in ("name", "namespace", "ownerReferences")}
+    return identity | {key: labels.get(key) for key in IDENTITY_LABELS}

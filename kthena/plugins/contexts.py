@@ -1,0 +1,86 @@
+"""What hooks are told. Each context has everything that the one above it has."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kthena.api.models import ModelServing, PluginScope, Role
+from kthena.plugins.base import Plugin
+from kthena.plugins.cluster import Cluster
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    model_serving: ModelServing
+    """The live ModelServing. From group level down, its roles and scheduler are those of the unit's own revision."""
+    cluster: Cluster
+    plugins: Mapping[str, Plugin]
+    """The plugins in the chain, by name. Of a name that is listed twice, the first."""
+    scope: PluginScope
+    """The scope that this plugin is listed with."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupState:
+    """One group, as it stands."""
+
+    name: str
+    index: int
+    revision: str
+    """What its entry pods carry in `Label.SERVING_REVISION`. Their `Label.REVISION` may be an older, equal one."""
+    size: int
+    """The number of pods that it has when whole."""
+    available: bool
+    """Every pod is ready and its ready hooks have succeeded."""
+    serving: bool
+    """It is available and not being drained, so it should get requests."""
+    draining: bool
+    """It is out of traffic, and is deleted when its drain time is over."""
+    terminating: bool
+    """Its pods are being deleted. They may still hold their nodes' resources."""
+    leaving: bool
+    """It is terminating for good, not to be rebuilt."""
+    protected: bool
+    """The partition keeps it on its revision."""
+    cause: str | None = None
+    """Why it is not available, where a pod says: `Unschedulable: pod llm-0-decode-0-0: ...`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServingContext(Context):
+    groups: tuple[GroupState, ...]
+    """In ordinal order."""
+    update_revision: str
+    """The revision of the live spec. Empty while that is invalid and none was stored before."""
+    steered: bool
+    """A plugin in the chain steers rollouts, so routes should weigh traffic by revision."""
+    stopped: bool
+    """The ModelServing has the stop annotation."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupContext(Context):
+    group_name: str
+    group_index: int
+    revision: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoleContext(GroupContext):
+    """One role replica: an entry pod and its workers."""
+
+    role: Role
+    role_id: str
+
+    @property
+    def role_name(self) -> str:
+        return self.role.name
+
+
+@dataclass(frozen=True, kw_only=True)
+class PodContext(RoleContext):
+    worker_index: int
+    """0 for the entry pod."""
+
+    @property
+    def is_entry(self) -> bool:
+        return self.worker_index == 0

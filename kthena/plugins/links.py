@@ -1,0 +1,136 @@
+"""One link of a chain: a plugin with its config and scope, and the guard around each call to it."""
+
+import copy
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from kthena.api.models import PluginEntry, PluginScope
+from kthena.api.problems import Problem, UserError, model_problems, suggest
+from kthena.k8s.objects import canonical
+from kthena.plugins.base import InvalidSpecError, Plugin, live_fields
+from kthena.plugins.contexts import Context
+from kthena.plugins.inspection import IO_HOOKS
+from kthena.plugins.registry import Installed
+
+log = logging.getLogger(__name__)
+_T = TypeVar("_T")
+
+# A pure hook holds up every ModelServing while it runs, and should take microseconds.
+SLOW_HOOK_SECONDS = 0.1
+TARGETS = ("All", "Entry", "Worker")
+
+
+class HookError(UserError):
+    """A hook raised, or broke its contract."""
+
+    def __init__(self, plugin: str, hook: str, cause: BaseException) -> None:
+        self.blames_spec = isinstance(cause, InvalidSpecError)
+        explained = self.blames_spec or isinstance(cause, UserError)
+        detail = str(cause) if explained else f"{type(cause).__name__}: {cause}".removesuffix(": ")
+        super().__init__(f"plugin {plugin!r} failed in {hook}: {detail}")
+        self.crash = None if explained else cause
+
+
+@dataclass(frozen=True, eq=False)
+class Link:
+    """A parsed entry of `spec.plugins`. It has a plugin, or else problems whose paths start inside the entry."""
+
+    entry: PluginEntry
+    installed: Installed
+    plugin: Plugin | None = None
+    problems: tuple[Problem, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.entry.name
+
+    @cached_property
+    def scope(self) -> PluginScope:
+        return self.entry.scope or PluginScope()
+
+    @cached_property
+    def meaning(self) -> tuple[str, bytes]:
+        """The name and the config, with defaults filled in and live fields left out."""
+        assert self.plugin is not None
+        config = self.plugin.model_dump(exclude=set(live_fields(type(self.plugin))))
+        return self.name, canonical(_plain(config))
+
+    def implements(self, hook: str) -> bool:
+        return self.plugin is not None and hook in self.installed.hooks
+
+    def start(self, hook: str, **arguments: Any) -> Any:
+        """Calls the implementation, unguarded, with the arguments that it takes."""
+        assert self.plugin is not None
+        implementation = self.installed.hooks[hook]
+        if "ctx" in implementation.arguments:
+            arguments["ctx"] = self._own_context(arguments["ctx"], may_read=hook != "on_pod_create")
+        return getattr(self.plugin, implementation.attribute)(*(arguments[name] for name in implementation.arguments))
+
+    def call(self, hook: str, check: Callable[[Any], _T], **arguments: Any) -> _T:
+        with self.guard(hook):
+            return check(self.start(hook, **arguments))
+
+    @contextmanager
+    def guard(self, hook: str) -> Iterator[None]:
+        """Blames this plugin for whatever goes wrong inside."""
+        started = time.perf_counter()
+        try:
+            yield
+        except HookError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise HookError(self.name, hook, error) from error
+        finally:
+            seconds = time.perf_counter() - started
+            if seconds > SLOW_HOOK_SECONDS and hook not in IO_HOOKS and not self.installed.hooks[hook].is_wrapper:
+                log.warning("plugin %r took %.2f s in %s, and held up the controller", self.name, seconds, hook)
+
+    def _own_context(self, ctx: Context, *, may_read: bool) -> Context:
+        assert self.plugin is not None
+        own = copy.copy(ctx)
+        vars(own)["scope"] = self.scope
+        if may_read:
+            vars(own)["cluster"] = ctx.cluster._declaring(self.plugin.reads, self.plugin.writes)
+        return own
+
+
+def parse_link(entry: PluginEntry, installed: Installed) -> Link:
+    if installed.plugin is None:
+        return Link(entry, installed, problems=(Problem("name", installed.error or ""),))
+    problems = []
+    target = (entry.scope and entry.scope.target) or "All"
+    if target not in TARGETS:
+        problems.append(Problem("scope.target", f"{target!r} is not a target" + suggest(target, TARGETS)))
+    try:
+        config = {} if entry.config is None else copy.deepcopy(entry.config)
+        plugin = installed.plugin.model_validate(config, by_name=False)
+    except ValidationError as error:
+        problems += model_problems(error, installed.plugin, ("config",))
+    except Exception as error:
+        problems.append(Problem("config", f"plugin {entry.name!r} failed to read it: {type(error).__name__}: {error}"))
+    if problems:
+        return Link(entry, installed, problems=tuple(problems))
+    plugin._settings = installed.settings
+    return Link(entry, installed, plugin)
+
+
+def _plain(value: Any) -> Any:
+    """JSON for comparing config. Sets are sorted, as their order differs from one process to the next."""
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items() if item is not None}
+    if isinstance(value, set | frozenset):
+        return sorted(map(_plain, value), key=canonical)
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "get_secret_value"):
+        return _plain(value.get_secret_value())
+    if isinstance(value, int) and abs(value) >= 2**63:
+        return str(value)
+    return value if isinstance(value, str | int | float | None) else str(value)

@@ -1,0 +1,48 @@
+"""What hooks take and return."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, get_args
+
+Pod: TypeAlias = dict[str, Any]
+"""A pod's JSON."""
+
+PodMetadata: TypeAlias = Mapping[str, str] | Callable[[Pod], Mapping[str, str]]
+Parent: TypeAlias = Literal["Ready", "WorkloadsReady", "RouterReady"]
+
+# The API server refuses a whole status for one name that does not fit.
+CONDITION_NAME = re.compile(r"[A-Za-z]([A-Za-z0-9_]{0,127})")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gang:
+    """How a group's pods are scheduled together.
+
+    The labels and annotations are the same for every pod, or a function that gives one pod's.
+    """
+
+    objects: Sequence[dict[str, Any]] = ()
+    """Companions of the group that exist before its pods."""
+    pod_labels: PodMetadata | None = None
+    pod_annotations: PodMetadata | None = None
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A condition of the ModelServing. A `status` of `None` is Unknown."""
+
+    type: str
+    status: bool | None
+    reason: str = "Ready"
+    message: str = ""
+    parent: Parent | None = None
+    """The condition that it rolls up into. With none it only informs."""
+
+    def __post_init__(self) -> None:
+        if not CONDITION_NAME.fullmatch(self.type):
+            raise ValueError(f"a condition's type must be one CamelCase word, not {self.type!r}")
+        if not isinstance(self.status, bool | None):
+            raise TypeError(f"a condition's status must be True, False or None, not {self.status!r}")
+        if self.parent not in (None, *get_args(Parent)):
+            raise ValueError(f"a condition's parent must be one of {', '.join(get_args(Parent))}, not {self.parent!r}")

@@ -1,0 +1,68 @@
+"""What the rollout hooks take and return."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from kthena.plugins.results import Condition
+
+Request: TypeAlias = Literal["promote", "abort", "retry"]
+
+
+@dataclass(frozen=True)
+class Check:
+    """One plugin's verdict on a revision. `None` is undecided."""
+
+    passed: bool | None
+    message: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rollout:
+    """Where a rollout stands. The groups and the update revision are in the context."""
+
+    replicas: int
+    """The groups to place: `spec.replicas`, less those that the partition protects."""
+    revisions: tuple[str, ...]
+    """The revisions that groups can be made from, newest first."""
+    current_revision: str
+    paused: bool
+    """The user paused it, or the API server refuses the new pods. The core then only moves toward `replicas`."""
+    request: Request | None
+    """What `kthena rollout promote|abort|retry` asked for. It is passed until a step has been stored."""
+    state: Mapping[str, Any]
+    """The `state` of this plugin's last step. Empty at first, and if the controller's record was lost."""
+    checks: tuple[Check, ...]
+    """One for each `check_rollout` plugin in the chain, for the last step's `check`. Undecided until it answers."""
+    now: float
+    """Seconds since the epoch."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """What a rollout should do now."""
+
+    counts: Mapping[str, int] | None = None
+    """Unprotected groups for each revision, not counting those that are leaving; a revision left out gets none.
+
+    Groups are added at once, so wait for those that are leaving if they hold what the new ones need. `None` leaves
+    scaling and rolling to the core.
+    """
+    drain_seconds: float = 0
+    """The time between taking a group out of traffic and deleting it."""
+    max_unavailable: int = 0
+    """How many groups may be missing while the ModelServing still counts as Ready."""
+    state: Mapping[str, Any] = field(default_factory=dict)
+    """JSON that is stored in the cluster before the step is acted on. Every change to it is a write."""
+    keep: Sequence[str] = ()
+    """Revisions to keep although no group runs them."""
+    check: str | None = None
+    """Asks the chain's `check_rollout` hooks for verdicts. A new value discards the old verdicts."""
+    wake_at: float | None = None
+    """When to be called again even if nothing changes."""
+    summary: str = ""
+    """One line for `kthena rollout status` and `kthena diff`. Stored like `state`."""
+    deadline: float | None = None
+    """When the present stage runs out of time, for `kthena rollout status`."""
+    conditions: Sequence[Condition] = ()
+    """Added to the status. One that is False means that the rollout has failed, and is a Warning event too."""
