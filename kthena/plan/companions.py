@@ -1,0 +1,128 @@
+"""Creates, repairs and prunes the objects that plugins declare."""
+
+from kthena.api import names
+from kthena.api.names import Label
+from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, Kind
+from kthena.plan.actions import Write
+from kthena.plan.observed import ObjectView
+from kthena.plan.pods import Trouble
+from kthena.plan.situation import Situation
+from kthena.plan.stuck import report_if_stuck
+from kthena.plugins.cluster import Read, UnreadableError
+from kthena.plugins.links import HookError
+from kthena.render.companions import Companion, Key, merged, own
+
+Owner = tuple[str | None, str | None]
+"""A group's name and a role id: both for a role replica, neither for the ModelServing itself."""
+
+
+def find_children(situation: Situation) -> None:
+    """Looks up the companions of every kind that the record or a chain in use mentions."""
+    labels = {situation.update, *(unit.revision for group in situation.groups for unit in (group, *group.replicas))}
+    blueprints = filter(None, (situation.catalog.blueprint(label, report=False) for label in labels))
+    for kind in situation.old_record.kinds.union(
+        situation.live.chain.writes, *(each.chain.writes for each in blueprints)
+    ):
+        _look_up(situation, kind)
+
+
+def _look_up(situation: Situation, kind: Kind) -> None:
+    served = Read(kind, owned=True, schema=True)
+    situation.recall.reads[served] = situation.world.version(served)
+    try:
+        children = dict(situation.world.children(kind)) if kind != CONTROLLER_REVISION else {}
+        if kind == CONFIG_MAP:
+            children.pop(names.record_name(situation.serving.name), None)
+        situation.children[kind] = children
+    except UnreadableError as error:
+        situation.unreadable[kind] = str(error)
+
+
+class Companions:
+    """Collects what is wanted, and then what is left over."""
+
+    def __init__(self, situation: Situation) -> None:
+        self._situation = situation
+        self._wanted: dict[Key, Companion] = {}
+        self._held: set[Owner] = set()
+        self._in_sync: dict[Key, tuple[str, str]] = {}
+
+    def hold(self, owner: Owner) -> None:
+        """Keeps this owner's objects, since it is not known which of them are still wanted."""
+        self._held.add(owner)
+
+    def of_serving(self) -> list[Write]:
+        situation, writes = self._situation, list[Write]()
+        links = situation.live.chain.implementing("serving_companions")
+        if situation.stopped:
+            return writes
+        if not situation.valid:
+            self.hold((None, None))
+            return writes
+        ctx = situation.serving_context() if links else None
+        for link in links:
+            assert ctx is not None
+            try:
+                declared = situation.live.chain.companions(link, "serving_companions", ctx)
+            except HookError as error:
+                situation.hook_failed(error)
+                self.hold((None, None))
+                continue
+            for each in declared:
+                self.want(own(each, situation.serving, {Label.NAME: situation.serving.name}), writes)
+        return writes
+
+    def want(self, companion: Companion, writes: list[Write]) -> bool:
+        """Adds the write that the companion needs, if any. Says whether it will exist once that is done."""
+        situation, kind, key = self._situation, companion.kind, companion.key
+        what = f"{kind.kind} {companion.name}"
+        if key in self._wanted or key == (CONFIG_MAP, names.record_name(situation.serving.name)):
+            if self._wanted.get(key) != companion:
+                situation.troubles.append(Trouble("CompanionConflict", f"{what} is declared twice, in different forms"))
+            return key in self._wanted
+        self._wanted[key] = companion
+        if kind not in situation.children and kind not in situation.unreadable:
+            _look_up(situation, kind)
+        if kind in situation.unreadable:
+            situation.troubles.append(Trouble("KindUnavailable", situation.unreadable[kind]))
+            return False
+        child = situation.children[kind].get(companion.name)
+        if child is None:
+            if situation.world.schema(Read(kind, owned=True, schema=True)) is None:
+                message = f"the cluster does not serve {kind.api_version} {kind.kind}; install the CRD {kind.resource}"
+                situation.troubles.append(Trouble("KindUnavailable", message))
+                return False
+            writes.append(Write("create", kind, companion.name, companion.body, lane=kind, digest=companion.digest))
+        elif not child.terminating and situation.valid:
+            self._repair(companion, child, writes)
+        return child is None or not child.terminating
+
+    def _repair(self, companion: Companion, child: ObjectView, writes: list[Write]) -> None:
+        state = (companion.digest, child.resource_version)
+        if self._situation.memo.in_sync.get(companion.key) != state:
+            live = child.body
+            if (body := merged(companion, live)) != live:
+                writes.append(Write("update", companion.kind, child.name, body, child.uid, digest=companion.digest))
+                return
+        self._in_sync[companion.key] = state
+
+    def prune(self) -> tuple[list[Write], list[Write]]:
+        """The deletions of groups' own objects, and of all the others."""
+        situation = self._situation
+        situation.memo.in_sync = self._in_sync
+        # One object shows under each version of its kind.
+        wanted = {(kind.resource, name) for kind, name in self._wanted}
+        kinds = {kind for kind, _ in self._wanted} | (situation.old_record.kinds & situation.unreadable.keys())
+        of_groups, others = list[Write](), list[Write]()
+        for kind, children in situation.children.items():
+            resource = kind.resource
+            for child in children.values():
+                report_if_stuck(situation, kind, child)
+                if (resource, child.name) in wanted:
+                    continue
+                kinds.add(kind)
+                if not child.terminating and (child.group_name, child.role_id) not in self._held:
+                    write = Write("delete", kind, child.name, uid=child.uid)
+                    (of_groups if child.group_name and not child.role_id else others).append(write)
+        situation.record.kinds = frozenset(kinds)
+        return of_groups, others

@@ -1,0 +1,118 @@
+"""What an edit would do to a running ModelServing, found by rehearsing it."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from kthena.api.names import Label
+from kthena.k8s.kinds import POD
+from kthena.k8s.objects import Object, differences, format_path
+from kthena.plan.observed import Observed
+from kthena.plan.planner import survey
+from kthena.plan.preview import rehearse, require_reconciled
+from kthena.plan.rehearsal import Rehearsal
+from kthena.plan.situation import Situation
+from kthena.plugins.registry import Registry
+from kthena.render.identity import applied_plugins
+from kthena.render.meaning import template_meaning
+
+
+@dataclass
+class RoleImpact:
+    role: str
+    replaced: int = 0
+    added: int = 0
+    removed: int = 0
+    reasons: list[str] = field(default_factory=list)
+    old_pods: list[Object] = field(default_factory=list)
+    """An entry pod and a worker that are replaced, as they were and as they become."""
+    new_pods: list[Object] = field(default_factory=list)
+
+
+@dataclass
+class Impact:
+    roles: list[RoleImpact]
+    fewest_serving: int
+    most_existing: int
+    outage: bool
+    stages: list[str]
+
+
+def impact(
+    old: Object, new: Object, registry: Registry, old_others: Sequence[Object], new_others: Sequence[Object]
+) -> Impact:
+    rehearsal = rehearse(old, registry, old_others)
+    before, old_uids = _look(rehearsal), {pod.name: pod.uid for pod in rehearsal.world.pods()}
+    old_pods = {name: body for (kind, name), body in rehearsal.created.items() if kind == POD}
+    # The running pods are older than anything that the edit asks for.
+    rehearsal.now += 1
+    rehearsal.apply(new, new_others)
+    old_roles = [role.name for role in before.spec.template.roles if role.replicas]
+    serving, existing = [_serving(before, old_roles)], [len(before.groups)]
+    stages: list[str] = []
+    for _ in rehearsal.plans():
+        situation = _look(rehearsal)
+        serving.append(_serving(situation, old_roles))
+        existing.append(sum(any(group.pods) for group in situation.groups))
+        stages += filter(None, [situation.old_record.steering.get("summary")])
+    require_reconciled(rehearsal)
+    after = _look(rehearsal)
+    roles = {
+        name: RoleImpact(name) for each in (after, before) for name in (role.name for role in each.spec.template.roles)
+    }
+    new_uids = {pod.name: pod.uid for pod in rehearsal.world.pods()}
+    for name in dict.fromkeys([*old_uids, *new_uids]):
+        old_pod, new_pod = old_pods.get(name), rehearsal.created.get((POD, name))
+        labels = (old_pod or new_pod or {})["metadata"]["labels"]
+        role = roles[labels[Label.ROLE]]
+        role.added += name not in old_uids
+        role.removed += name not in new_uids
+        if old_pod and new_pod and old_uids[name] != new_uids[name]:
+            role.replaced += 1
+            if all((Label.ENTRY in seen["metadata"]["labels"]) != (Label.ENTRY in labels) for seen in role.old_pods):
+                role.old_pods.append(old_pod)
+                role.new_pods.append(new_pod)
+    for role in roles.values():
+        # A staged rollout may leave the groups under other ordinals.
+        moved = min(role.added, role.removed)
+        role.replaced, role.added, role.removed = role.replaced + moved, role.added - moved, role.removed - moved
+        role.reasons = _reasons(role.role, before, after) if role.replaced else []
+    outage = min(serving) == 0 and serving[0] > 0
+    return Impact(list(roles.values()), min(serving), max(existing), outage, list(dict.fromkeys(stages)))
+
+
+def _look(rehearsal: Rehearsal) -> Situation:
+    return survey(Observed(rehearsal.serving, rehearsal.world), rehearsal.memo, rehearsal.now)
+
+
+def _serving(situation: Situation, old_roles: Collection[str]) -> int:
+    """Groups in traffic that have a ready replica of each role. One that a role rollout is adding is not missed."""
+    serving = 0
+    for group in situation.groups:
+        needed = {each.role for each in group.staying if each.role in old_roles or not situation.by_role}
+        ready = {each.role for each in group.replicas if each.ready}
+        serving += bool(ready) and needed <= ready and not group.draining
+    return serving
+
+
+def _reasons(role: str, before: Situation, after: Situation) -> list[str]:
+    old, new = before.live.data, after.live.data
+    assert old is not None and new is not None
+    reasons = []
+    if old.scheduler_name != new.scheduler_name:
+        reasons.append("schedulerName changed")
+    was, now = old.roles[role], new.roles[role]
+    if was.worker_replicas != now.worker_replicas:
+        reasons.append(f"workerReplicas changed from {was.worker_replicas} to {now.worker_replicas}")
+    templates = [("entryTemplate", was.entry_template, now.entry_template)]
+    if was.worker_template and now.worker_template and now.worker_replicas:
+        templates.append(("workerTemplate", was.worker_template, now.worker_template))
+    for key, left, right in templates:
+        changed = differences(template_meaning(left), template_meaning(right), (key,))
+        reasons += [f"{format_path(path)} changed" for path, _, _ in changed]
+    chains = [applied_plugins(data, role, after.memo.builder) for data in (old, new)]
+    if chains[0] != chains[1]:
+        edited = sorted({name for left, right in zip(*chains, strict=True) for name, _ in set(left) ^ set(right)})
+        reasons += [f"plugin {name} changed" for name in edited] or ["the plugins' order changed"]
+    if after.restart_times.get(role) != before.restart_times.get(role):
+        reasons.append("a restart was asked for")
+    return reasons or ["its group is replaced as a whole; RoleRollingUpdate would spare it"]

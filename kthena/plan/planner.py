@@ -1,0 +1,151 @@
+"""`plan(observed, memo, now)`: the one function that decides.
+
+The controller, the offline commands and the simulation tests all call it. Each plan starts from the objects in the
+cluster, so it does not matter which event led to it, or what happened to the last one.
+"""
+
+from dataclasses import replace
+
+from kthena.api import names
+from kthena.api.names import Label
+from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION
+from kthena.k8s.objects import Object
+from kthena.plan import record as records
+from kthena.plan import rollout, scaling, teardown
+from kthena.plan.actions import Plan, Write
+from kthena.plan.catalog import Catalog
+from kthena.plan.companions import find_children
+from kthena.plan.judging import judge
+from kthena.plan.memo import Memo, Recall
+from kthena.plan.observed import ObjectView, Observed
+from kthena.plan.record import Record, Teardown
+from kthena.plan.recovery import recover
+from kthena.plan.situation import Situation
+from kthena.plan.status import Report, replica_events
+from kthena.plan.steering import steer
+from kthena.plan.units import assemble
+from kthena.plan.writes import plan_writes
+from kthena.render.blueprint import owner_reference
+from kthena.render.live import read_live
+
+_METADATA_THAT_MATTERS = ("generation", "labels", "annotations", "ownerReferences")
+
+
+def plan(observed: Observed, memo: Memo, now: float) -> Plan:
+    """Raises `NewerRecordError` rather than act on a record that it cannot read."""
+    if observed.serving["metadata"].get("deletionTimestamp"):
+        return Plan()
+    situation = survey(observed, memo, now)
+    rollout.preflight(situation)
+    if situation.plan.dry_run is None:
+        _decide(situation)
+        _act(situation, observed)
+    situation.plan.reads = set(situation.recall.reads)
+    situation.recall.finish(keep_unused=situation.plan.dry_run is not None)
+    return situation.plan
+
+
+def survey(observed: Observed, memo: Memo, now: float) -> Situation:
+    """The units as they stand, judged, before anything is decided."""
+    raw, world = observed.serving, observed.world
+    recall = Recall(memo, world, raw["metadata"]["namespace"])
+    live = recall.cached(
+        "live",
+        [raw.get("spec"), *(raw["metadata"].get(key) for key in _METADATA_THAT_MATTERS)],
+        lambda cluster: read_live(raw, memo.builder, cluster),
+        keep=lambda result: not result.hook_errors,
+    )
+    stored = _record_object(observed)
+    old = stored and recall.cached("record", stored.resource_version, lambda _: records.decode(stored.body))
+    old = old or Record()
+    status, pods = raw.get("status") or {}, world.pods()
+    catalog = Catalog(live, status, world.children(CONTROLLER_REVISION), pods, old, memo.builder, recall)
+    groups = assemble(old, pods, {label: revision.number for label, revision in catalog.revisions.items()})
+    situation = Situation(now, live, status, world, memo, recall, catalog, old, replace(old), groups)
+    situation.plan.hook_errors += [*live.hook_errors, *catalog.hook_errors]
+    judge(situation)
+    if teardown.reconsider(situation):
+        judge(situation)
+    if situation.valid and not old.update:
+        rollout.recognise_surge(situation)
+    return situation
+
+
+def _decide(situation: Situation) -> None:
+    if situation.refusal and situation.by_role:
+        # The roles that a group wants depend on whether the rollout may go on.
+        judge(situation)
+    find_children(situation)
+    rollout.promote(situation)
+    teardown.finish(situation)
+    if situation.stopped:
+        situation.record.steering = {}
+        for group in situation.groups:
+            group.tear_down(Teardown.REMOVE)
+    elif situation.valid:
+        _scale_and_roll(situation)
+    # Last, so that a failing unit which is due for an update is not first rebuilt as it was.
+    for group in situation.groups:
+        if group.teardown is None:
+            recover(situation, group)
+
+
+def _scale_and_roll(situation: Situation) -> None:
+    situation.record.routed = any(plugin.routes_traffic for plugin in situation.live.chain.plugins.values())
+    steered = steer(situation)
+    if not steered:
+        scaling.scale_groups(situation)
+    for group in situation.groups:
+        if group.teardown is None:
+            scaling.scale_roles(situation, group)
+            if situation.may_roll:
+                rollout.roll_roles(situation, group)
+    if situation.may_roll and not steered:
+        rollout.roll_groups(situation)
+
+
+def _act(situation: Situation, observed: Observed) -> None:
+    result, catalog, record = situation.plan, situation.catalog, situation.record
+    result.steps = plan_writes(situation)
+    result.report = Report(situation)
+    result.events += replica_events(situation)
+    memo = situation.memo
+    memo.outcomes = {key: outcome for key, outcome in memo.outcomes.items() if key in situation.wanted_outcomes}
+
+    in_use = {unit.revision for group in situation.groups for unit in (group, *group.replicas)}
+    in_use |= {pod.revision for group in situation.groups for pod in group.pods if pod.revision}
+    record.update, record.digest, record.invalid = catalog.update, catalog.digest, not situation.valid
+    record.annotations = records.annotations_digest(situation.serving.metadata.annotations)
+    record.verdicts = {label: verdicts for label, verdicts in catalog.verdicts.items() if label in in_use}
+    stored_roles = {role for revision in catalog.revisions.values() if revision.data for role in revision.data.roles}
+    record.counts = {role: count for role, count in catalog.counts.items() if role in stored_roles}
+    record.groups = {group.ordinal: group.record() for group in situation.groups}
+    result.memory = list(catalog.writes)
+    if record != situation.old_record:
+        result.memory.append(_record_write(situation, _record_object(observed)))
+
+    status = situation.old_status
+    in_use |= {
+        catalog.update,
+        situation.current_revision,
+        status.get("currentRevision", ""),
+        status.get("updateRevision", ""),
+    }
+    result.steps.append(catalog.prune(in_use.union(record.steering.get("keep", ()))))
+
+
+def _record_object(observed: Observed) -> ObjectView | None:
+    return observed.world.children(CONFIG_MAP).get(names.record_name(observed.serving["metadata"]["name"]))
+
+
+def _record_write(situation: Situation, stored: ObjectView | None) -> Write:
+    serving, data = situation.serving, {records.DATA_KEY: records.encode(situation.record)}
+    name = names.record_name(serving.name)
+    if stored is not None:
+        # The body has the resourceVersion that we read, so a controller that has missed a write cannot act.
+        return Write("update", CONFIG_MAP, name, stored.body | {"data": data}, stored.uid)
+    metadata: Object = {"name": name, "namespace": serving.namespace, "labels": {Label.NAME: serving.name}}
+    metadata["ownerReferences"] = [owner_reference(serving)]
+    return Write(
+        "create", CONFIG_MAP, name, {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}
+    )

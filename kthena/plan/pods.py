@@ -1,0 +1,205 @@
+"""What the planner knows of a pod: a few facts, read once when the pod changes."""
+
+import sys
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import orjson
+
+from kthena.api import names
+from kthena.api.names import Label
+from kthena.k8s.objects import Object, controller_uid, find_condition, pack
+from kthena.k8s.times import parse_time
+
+# The kubelet can report that a container is down a moment after it has started it again.
+RESTART_REPORT_SECONDS = 5
+_PULLING = frozenset({"ContainerCreating", "PodInitializing", "ErrImagePull", "ImagePullBackOff"})
+_STARTING = frozenset({"ContainerCreating", "PodInitializing"})
+_NO_HOOKS: frozenset[str] = frozenset()
+
+
+class Trouble(NamedTuple):
+    """Something that stops progress. It shows in a condition and a Warning event."""
+
+    reason: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.message}"
+
+
+@dataclass(slots=True, eq=False)
+class PodView:
+    name: str
+    namespace: str
+    uid: str
+    resource_version: str
+    owner_uid: str | None
+    serving_name: str
+    place: tuple[int, str, int, int] | None
+    """Group, role, replica and worker index."""
+    revision: str | None
+    created: float
+    deadline: float | None
+    """When it should be gone. Set once it is terminating."""
+    ready: bool
+    ready_changed: float
+    finished: bool
+    evicted: bool
+    down: bool
+    """A container has exited and is not running again."""
+    restarted: bool
+    """A container was restarted and, as far as the times show, the pod has not been ready since."""
+    restarts: int
+    last_start: float
+    pulling: bool
+    cause: Trouble | None
+    hooks_required: frozenset[str]
+    hooks_done: frozenset[str]
+    serving: str | None
+    """The revision in its serving labels."""
+    restart_stamp: float
+    packed: bytes
+
+    @property
+    def terminating(self) -> bool:
+        return self.deadline is not None
+
+    @property
+    def body(self) -> Object:
+        body: Object = orjson.loads(self.packed)
+        return body
+
+
+def view_pod(pod: Object) -> PodView:
+    metadata, status = pod["metadata"], pod.get("status") or {}
+    labels, annotations = metadata.get("labels") or {}, metadata.get("annotations") or {}
+    owner: Object = next((each for each in metadata.get("ownerReferences") or () if each.get("controller")), {})
+    serving_name = sys.intern(owner.get("name") or labels.get(Label.NAME, ""))
+    readiness = find_condition(pod, "Ready") or {}
+    deadline = parse_time(metadata.get("deletionTimestamp"))
+    ready = status.get("phase") == "Running" and readiness.get("status") == "True" and deadline is None
+    ready_changed = parse_time(readiness.get("lastTransitionTime")) or 0.0
+    statuses = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
+    unwell = [] if ready else _unwell(status)
+    running = [each for each in unwell if "running" in each.get("state", {})]
+    disruption = find_condition(pod, "DisruptionTarget") or {}
+    has_serving_label = Label.SERVING in labels or Label.SERVING_REVISION in labels
+    view = PodView(
+        name=metadata["name"],
+        namespace=sys.intern(metadata["namespace"]),
+        uid=metadata["uid"],
+        resource_version=metadata["resourceVersion"],
+        owner_uid=(uid := controller_uid(pod)) and sys.intern(uid),
+        serving_name=serving_name,
+        place=names.parse_pod_name(serving_name, metadata["name"]),
+        revision=sys.intern(labels[Label.REVISION]) if Label.REVISION in labels else None,
+        created=parse_time(metadata.get("creationTimestamp")) or 0.0,
+        deadline=deadline,
+        ready=ready,
+        ready_changed=ready_changed,
+        finished=status.get("phase") in ("Failed", "Succeeded"),
+        evicted=status.get("reason") == "Evicted" or disruption.get("status") == "True",
+        down=len(running) < len(unwell),
+        restarted=any(not 0 < _started(each) < ready_changed - RESTART_REPORT_SECONDS for each in running),
+        restarts=sum(each.get("restartCount", 0) for each in statuses),
+        last_start=max((_started(each) for each in statuses if each.get("restartCount")), default=0.0),
+        pulling=status.get("phase") == "Pending" and not unwell and _is_pulling(statuses),
+        cause=None,
+        hooks_required=_hook_keys(annotations.get(names.READY_HOOKS_REQUIRED)),
+        hooks_done=_hook_keys(annotations.get(names.READY_HOOKS_DONE)),
+        serving=(labels.get(Label.SERVING_REVISION, "") if Label.SERVING in labels else "")
+        if has_serving_label
+        else None,
+        restart_stamp=parse_time(annotations.get(names.RESTARTED_AT)) or 0.0,
+        packed=pack(pod),
+    )
+    if not ready and deadline is None:
+        view.cause = _cause(pod, unwell if view.down or view.restarted else [])
+    return view
+
+
+def _hook_keys(annotation: str | None) -> frozenset[str]:
+    return frozenset(annotation.split(",")) if annotation else _NO_HOOKS
+
+
+def _unwell(status: Object) -> list[Object]:
+    """The containers that have exited or restarted and are not ready again. A finished init container is well."""
+    unwell = []
+    for key in ("initContainerStatuses", "containerStatuses"):
+        for each in status.get(key, ()):
+            exit_code = each.get("state", {}).get("terminated", {}).get("exitCode")
+            succeeded = exit_code == 0 and (key == "initContainerStatuses" or not each.get("restartCount"))
+            has_exited = each.get("restartCount") or exit_code is not None or each.get("lastState")
+            if has_exited and not each.get("ready") and not succeeded:
+                unwell.append(each)
+    return unwell
+
+
+def _started(container: Object) -> float:
+    started = parse_time(container.get("state", {}).get("running", {}).get("startedAt"))
+    return max(started or 0.0, parse_time(_last_exit(container).get("finishedAt")) or 0.0)
+
+
+def _last_exit(container: Object) -> Object:
+    found: Object = (
+        container.get("state", {}).get("terminated") or container.get("lastState", {}).get("terminated") or {}
+    )
+    return found
+
+
+def _waiting(container: Object) -> Object:
+    found: Object = container.get("state", {}).get("waiting") or {}
+    return found
+
+
+def _is_pulling(statuses: list[Object]) -> bool:
+    return any(_waiting(each).get("reason") in _PULLING for each in statuses)
+
+
+def _cause(pod: Object, unwell: list[Object]) -> Trouble | None:
+    status, name = pod.get("status") or {}, pod["metadata"]["name"]
+    init = status.get("initContainerStatuses", ())
+    if status.get("reason") and status.get("phase") == "Failed":
+        return Trouble(status["reason"], f"pod {name}: {status.get('message', 'failed')}")
+    for container in unwell:
+        reason = "InitContainerFailed" if container in init else "ContainerFailed"
+        reason = "OOMKilled" if _last_exit(container).get("reason") == "OOMKilled" else reason
+        return Trouble(reason, f"pod {name}: {_exit_text(container)}")
+    if status.get("phase") in ("Failed", "Succeeded"):
+        return Trouble(f"Pod{status['phase']}", f"pod {name} has finished, in phase {status['phase']}")
+    for container in (*init, *status.get("containerStatuses", ())):
+        reason = _waiting(container).get("reason", "ContainerCreating")
+        # The kubelet alternates between these two, with different messages, for as long as the pull fails.
+        if reason in ("ErrImagePull", "ImagePullBackOff"):
+            return Trouble("ImagePullBackOff", f"pod {name} cannot pull the image {container.get('image')}")
+        if reason not in _STARTING:
+            return Trouble(
+                reason, f"pod {name}, container {container['name']}: {_waiting(container).get('message', reason)}"
+            )
+    scheduled = find_condition(pod, "PodScheduled") or {}
+    if scheduled.get("status") == "False" and scheduled.get("reason") != "SchedulingGated":
+        return Trouble("Unschedulable", f"pod {name}: {scheduled.get('message', 'no node fits')}")
+    return None
+
+
+def _exit_text(container: Object) -> str:
+    last = _last_exit(container)
+    if not last:
+        return f"container {container['name']} restarted"
+    reason = f" ({last['reason']})" if last.get("reason") else ""
+    return f"container {container['name']} exited with code {last.get('exitCode')}{reason}"
+
+
+def evidence(view: PodView) -> str:
+    """What someone would want to know about a failed pod after it is gone."""
+    pod = view.body
+    status = pod.get("status") or {}
+    exited = _unwell(status) or [each for each in status.get("containerStatuses", ()) if _last_exit(each)]
+    parts = [
+        _exit_text(each) + (f": {message.strip()[-500:]}" if (message := _last_exit(each).get("message")) else "")
+        for each in exited
+    ]
+    if view.finished:
+        parts.append(" ".join(filter(None, (f"phase {status['phase']}", status.get("reason"), status.get("message")))))
+    return f"pod {view.name} on node {pod['spec'].get('nodeName', '(none)')}: {'; '.join(parts)}"

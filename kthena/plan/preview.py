@@ -1,0 +1,124 @@
+"""What the controller would make of a manifest, worked out with no cluster."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kthena.api import names
+from kthena.api.parsing import spelling_problems
+from kthena.api.problems import Problem, UserError
+from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD, Kind
+from kthena.k8s.objects import Object, clone, differences, find_condition, format_path
+from kthena.plan.memo import Memo
+from kthena.plan.observed import Observed
+from kthena.plan.planner import survey
+from kthena.plan.rehearsal import Rehearsal
+from kthena.plugins.builder import ChainBuilder
+from kthena.plugins.chain import Chain
+from kthena.plugins.cluster import Cluster, Source, StaticSource
+from kthena.plugins.registry import Registry
+from kthena.render.live import read_live
+
+
+def check(manifest: Object, registry: Registry, source: Source, *, spelling: bool = True) -> list[Problem]:
+    """Everything that is wrong with a manifest that is about to be applied."""
+    misspelt = spelling_problems(manifest) if spelling else []
+    metadata = manifest.get("metadata")
+    if not isinstance(metadata, dict) or any(problem.path.startswith("metadata") for problem in misspelt):
+        if not misspelt:
+            return [Problem("metadata", "is required")]
+        manifest = {**manifest, "metadata": (metadata := {"name": "unnamed"})}
+    cluster = Cluster(source, metadata.get("namespace") or "default", {})
+    live = read_live(manifest, ChainBuilder(registry), cluster, admitting=True)
+    # A plugin that trips over a mistyped pod has nothing to add.
+    crashes = {str(error) for error in live.hook_errors} if misspelt else set()
+    return list(dict.fromkeys([*misspelt, *(problem for problem in live.problems if problem.message not in crashes)]))
+
+
+def rehearse(
+    manifest: Object, registry: Registry, others: Iterable[Object] = (), absent: Iterable[Kind] = ()
+) -> Rehearsal:
+    """Brings the ModelServing up in memory. Raises `UserError` for whatever would stop the controller."""
+    rehearsal = Rehearsal(registry, time.time())
+    rehearsal.apply(manifest, others, absent)
+    rehearsal.settle()
+    require_reconciled(rehearsal)
+    return rehearsal
+
+
+def require_reconciled(rehearsal: Rehearsal) -> None:
+    reconciled = find_condition(rehearsal.serving, "Reconciled") or {}
+    if reconciled.get("status") == "False":
+        raise UserError(reconciled["message"])
+
+
+def check_fully(
+    manifest: Object, registry: Registry, others: Sequence[Object], absent: Iterable[Kind] = ()
+) -> list[Problem]:
+    """`check`, and then the hooks that run only once there is a group."""
+    if problems := check(manifest, registry, StaticSource(others, absent)):
+        return problems
+    small = clone(manifest)
+    small["spec"]["replicas"] = min(_replicas(manifest), 8)
+    try:
+        rehearse(small, registry, others, absent)
+    except UserError as error:
+        return [Problem("spec.plugins", line) for line in str(error).splitlines()]
+    return []
+
+
+def _replicas(manifest: Object) -> int:
+    written = manifest["spec"].get("replicas")
+    return 1 if written is None else int(written)
+
+
+def rendered_objects(rehearsal: Rehearsal) -> list[Object]:
+    """The revision, then the companions, then the pods. The controller's record is left out."""
+    record = (CONFIG_MAP, names.record_name(rehearsal.serving["metadata"]["name"]))
+    keys = sorted(
+        (key for key in rehearsal.created if key != record),
+        key=lambda key: (key[0] != CONTROLLER_REVISION, key[0] == POD),
+    )
+    return [rehearsal.created[key] for key in keys]
+
+
+@dataclass(frozen=True)
+class Change:
+    """One field of a pod that one plugin changed."""
+
+    pod: str
+    plugin: str
+    hook: str
+    path: str
+    old: Any
+    new: Any
+
+
+def explain(rehearsal: Rehearsal, registry: Registry) -> Iterator[Change]:
+    """Who changed what in each role's first pods, found by running ever longer prefixes of the chain."""
+    situation = survey(Observed(rehearsal.serving, rehearsal.world), Memo(registry), rehearsal.now)
+    blueprint = situation.catalog.blueprint(situation.update)
+    assert blueprint is not None
+    cluster, links = situation.recall.cluster(), blueprint.chain.implementing("on_pod_create")
+    contexts = [
+        blueprint.pod_context(cluster, 0, role.name, 0, worker)
+        for role in blueprint.roles.values()
+        for worker in range(min(2, role.worker_replicas + 1))
+    ]
+    shaped = [blueprint.pod(ctx) for ctx in contexts]
+    gang = blueprint.chain.podgroup_strategy(shaped, blueprint.group_context(cluster, 0))
+    for ctx in contexts:
+        before = blueprint.unshaped_pod(ctx)
+        name = before["metadata"]["name"]
+        for length, link in enumerate(links, start=1):
+            after = blueprint.unshaped_pod(ctx)
+            Chain(links[:length]).on_pod_create(after, ctx)
+            for path, old, new in differences(before, after):
+                yield Change(name, link.name, "on_pod_create", format_path(path), old, new)
+            before = after
+        for field, pairs in zip(("labels", "annotations"), gang.metadata.get(name, ()) if gang else (), strict=False):
+            for key, value in pairs.items():
+                assert gang is not None
+                old = before["metadata"].get(field, {}).get(key)
+                yield Change(name, gang.plugin, "podgroup_strategy", f"metadata.{field}.{key}", old, value)

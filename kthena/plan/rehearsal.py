@@ -1,0 +1,141 @@
+"""Runs the planner against a cluster in memory, where every write succeeds and every pod comes up.
+
+This is how the offline commands know what the controller would do.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import count
+
+from kthena.api.problems import UserError
+from kthena.k8s.kinds import POD, Kind
+from kthena.k8s.objects import Object, clone, merge_patch
+from kthena.k8s.times import format_time
+from kthena.plan.actions import Plan, Write
+from kthena.plan.memo import Memo, Outcome
+from kthena.plan.observed import ObjectView, Observed, view_object
+from kthena.plan.planner import plan
+from kthena.plan.pods import PodView, view_pod
+from kthena.plugins.cluster import Read, StaticSource
+from kthena.plugins.registry import Registry
+from kthena.plugins.steering import Check
+
+PLACEHOLDER_UID = "00000000-0000-0000-0000-000000000000"
+# A plan that does nothing this many times in a row is waiting for something that only a real cluster can give.
+_IDLE_PLANS = 20
+_SET_BY_SERVER = ("uid", "resourceVersion", "creationTimestamp")
+
+
+class Snapshot(StaticSource):
+    """A `World` over plain objects: those of one ModelServing, and others for plugins to read."""
+
+    def __init__(self, others: Iterable[Object] = (), absent: Iterable[Kind] = ()) -> None:
+        super().__init__(others, absent)
+        self.owned: dict[Kind, dict[str, ObjectView]] = {}
+        self.pod_views: dict[str, PodView] = {}
+        self._changes: dict[Kind, int] = {}
+
+    def put(self, kind: Kind, obj: Object) -> None:
+        self._changes[kind] = self._changes.get(kind, 0) + 1
+        if kind == POD:
+            self.pod_views[obj["metadata"]["name"]] = view_pod(obj)
+        else:
+            self.owned.setdefault(kind, {})[obj["metadata"]["name"]] = view_object(obj)
+
+    def remove(self, kind: Kind, name: str) -> None:
+        self._changes[kind] = self._changes.get(kind, 0) + 1
+        del (self.pod_views if kind == POD else self.owned[kind])[name]
+
+    def body(self, kind: Kind, name: str) -> Object:
+        return (self.pod_views[name] if kind == POD else self.owned[kind][name]).body
+
+    def children(self, kind: Kind) -> Mapping[str, ObjectView]:
+        return self.owned.get(kind, {})
+
+    def pods(self) -> Sequence[PodView]:
+        return list(self.pod_views.values())
+
+    def objects(self, read: Read) -> list[Object]:
+        given = super().objects(read)
+        named = {obj["metadata"]["name"] for obj in given}
+        views = (self.pod_views if read.kind == POD else self.children(read.kind)).values()
+        return given + [view.body for view in views if read.name in (None, view.name) and view.name not in named]
+
+    def version(self, read: Read) -> object:
+        return id(self), 0 if read.schema else self._changes.get(read.kind, 0)
+
+
+class Rehearsal:
+    def __init__(self, registry: Registry, now: float) -> None:
+        self.world = Snapshot()
+        self.memo = Memo(registry)
+        self.now = now
+        self.serving: Object = {}
+        self.created: dict[tuple[Kind, str], Object] = {}
+        """The objects that exist, as they were sent: pods when created, the rest when last written."""
+        self._versions = count(1)
+
+    def apply(self, manifest: Object, others: Iterable[Object] = (), absent: Iterable[Kind] = ()) -> None:
+        world = Snapshot(others, absent)
+        world.owned, world.pod_views = self.world.owned, self.world.pod_views
+        self.world = world
+        generation = self.serving.get("metadata", {}).get("generation", 0) + 1
+        metadata = {"namespace": "default", **manifest["metadata"], "uid": PLACEHOLDER_UID, "generation": generation}
+        metadata.pop("deletionTimestamp", None)
+        self.serving = {**clone(manifest), "metadata": metadata, "status": self.serving.get("status", {})}
+
+    def settle(self) -> None:
+        for _ in self.plans():
+            pass
+
+    def plans(self) -> Iterator[Plan]:
+        """Each plan, after it has been carried out. New pods turn ready only when there is nothing else to do."""
+        idle = 0
+        while idle < _IDLE_PLANS:
+            result = plan(Observed(self.serving, self.world), self.memo, self.now)
+            if result.hook_errors:
+                raise UserError("\n".join(dict.fromkeys(map(str, result.hook_errors))))
+            if result.dry_run is not None:
+                self.memo.dry_runs[result.dry_run.key] = Outcome(self.now)
+                continue
+            for write in result.writes:
+                self._write(write)
+            for call in result.calls:
+                self.memo.outcomes[call.id] = Outcome(self.now, Check(True))
+            if result.report is not None:
+                self.serving["status"] = result.report(())[0]
+            yield result
+            if result.writes or result.calls or self._start_pods():
+                idle = 0 if any(result.steps) else idle + 1
+            elif result.wake_at is None:
+                return
+            else:
+                self.now, idle = result.wake_at, idle + 1
+
+    def _write(self, write: Write) -> None:
+        if write.verb == "delete":
+            self.world.remove(write.kind, write.name)
+            self.created.pop(write.key, None)
+            return
+        assert write.body is not None
+        body = (
+            merge_patch(self.world.body(write.kind, write.name), write.body)
+            if write.verb == "patch"
+            else clone(write.body)
+        )
+        if write.kind != POD or write.verb == "create":
+            sent = {key: value for key, value in body["metadata"].items() if key not in _SET_BY_SERVER}
+            self.created[write.key] = clone(body | {"metadata": sent})
+        if write.verb == "create":
+            body["metadata"] |= {"uid": f"uid-{next(self._versions)}", "creationTimestamp": format_time(self.now)}
+        self._put(write.kind, body)
+
+    def _put(self, kind: Kind, body: Object) -> None:
+        body["metadata"]["resourceVersion"] = str(next(self._versions))
+        self.world.put(kind, body)
+
+    def _start_pods(self) -> bool:
+        starting = [pod for pod in self.world.pods() if not pod.ready]
+        for pod in starting:
+            ready = {"type": "Ready", "status": "True", "lastTransitionTime": format_time(self.now)}
+            self._put(POD, pod.body | {"status": {"phase": "Running", "conditions": [ready]}})
+        return bool(starting)

@@ -1,0 +1,131 @@
+"""Groups and role replicas, put together from the record and the pods. A plan works by changing these."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from kthena.plan.pods import PodView, Trouble
+from kthena.plan.record import GroupRecord, Health, Record, ReplicaRecord, Teardown
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Unit:
+    """What scaling and rolling need to know, of a group and of a role replica alike."""
+
+    ordinal: int
+    revision: str
+    surge: bool = False
+    teardown: Teardown | None = None
+    draining: bool = False
+
+    protected: bool = False
+    ready: bool = False
+    """Its pods are all ready."""
+    available: bool = False
+    """They have passed their ready hooks too."""
+    broken: bool = False
+    """It cannot serve, and a pod says why."""
+    current: bool | None = True
+    """Its pods are those of the update revision. `None` when that cannot be known."""
+    outdated: bool = False
+    """A rollout should replace it, unless it is protected."""
+
+    @property
+    def leaving(self) -> bool:
+        return self.teardown is Teardown.REMOVE
+
+    def tear_down(self, why: Teardown) -> None:
+        self.teardown = why
+        self.ready = self.available = False
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Replica(Unit):
+    role: str
+    whole: bool = False
+    health: Health = field(default=Health())
+    pods: dict[int, PodView] = field(default_factory=dict)
+    size: int = 1
+
+    @property
+    def missing(self) -> list[int]:
+        return [worker for worker in range(self.size) if worker not in self.pods]
+
+    @property
+    def intact(self) -> bool:
+        return not self.missing and not any(pod.terminating for pod in self.pods.values())
+
+    @property
+    def cause(self) -> Trouble | None:
+        return next((pod.cause for _, pod in sorted(self.pods.items()) if pod.cause), None)
+
+    def start_over(self, revision: str) -> None:
+        self.revision, self.teardown, self.whole = revision, None, False
+        self.health = Health(self.health.rebuilds)
+
+    def record(self) -> ReplicaRecord:
+        return ReplicaRecord(self.role, self.revision, self.whole, self.surge, self.teardown, self.health)
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Group(Unit):
+    replicas: list[Replica] = field(default_factory=list)
+    drained_at: float | None = None
+    wanted: dict[str, int] = field(default_factory=dict)
+    """How many replicas of each role it should have."""
+
+    def of_role(self, role: str) -> list[Replica]:
+        return [replica for replica in self.replicas if replica.role == role]
+
+    @property
+    def staying(self) -> list[Replica]:
+        return [replica for replica in self.replicas if not replica.leaving]
+
+    @property
+    def pods(self) -> Iterator[PodView]:
+        return (pod for replica in self.replicas for pod in replica.pods.values())
+
+    @property
+    def cause(self) -> Trouble | None:
+        return next((cause for replica in self.staying if (cause := replica.cause)), None)
+
+    def record(self) -> GroupRecord:
+        ordered = sorted(self.replicas, key=lambda replica: (replica.role, replica.ordinal))
+        replicas = tuple((replica.ordinal, replica.record()) for replica in ordered)
+        return GroupRecord(self.revision, replicas, self.surge, self.teardown, self.draining, self.drained_at)
+
+
+def assemble(record: Record, pods: Iterable[PodView], revision_numbers: dict[str, int]) -> list[Group]:
+    """The groups in ordinal order."""
+    places: dict[int, dict[tuple[str, int], dict[int, PodView]]] = {}
+    for pod in pods:
+        if pod.place is not None:
+            group, role, replica, worker = pod.place
+            places.setdefault(group, {}).setdefault((role, replica), {})[worker] = pod
+    return [
+        _group(ordinal, record.groups.get(ordinal), places.get(ordinal, {}), revision_numbers)
+        for ordinal in sorted(places.keys() | record.groups.keys())
+    ]
+
+
+def _group(
+    ordinal: int, stored: GroupRecord | None, pods: dict[tuple[str, int], dict[int, PodView]], numbers: dict[str, int]
+) -> Group:
+    slots = {(slot.role, index): slot for index, slot in stored.replicas} if stored else {}
+    replicas = []
+    # Someone else made these pods while we were away, or the record was restored from an older time.
+    stale = False
+    for role, index in sorted(slots.keys() | pods.keys()):
+        members, slot = pods.get((role, index), {}), slots.get((role, index))
+        labelled = next((pod.revision for _, pod in sorted(members.items()) if pod.revision), None)
+        if slot is None or (labelled and all(pod.revision != slot.revision for pod in members.values())):
+            stale = stale or slot is not None
+            replicas.append(Replica(role=role, ordinal=index, revision=labelled or "", pods=members))
+        else:
+            replicas.append(Replica(ordinal=index, pods=members, **slot._asdict()))
+    if stored is None or stale:
+        running = [replica.revision for replica in replicas if replica.pods]
+        revision = max(running, key=lambda label: numbers.get(label, 0))
+        return Group(ordinal=ordinal, revision=revision, replicas=replicas, surge=bool(stored and stored.surge))
+    group = Group(ordinal=ordinal, **stored._asdict())
+    group.replicas = replicas
+    return group

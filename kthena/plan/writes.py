@@ -1,0 +1,166 @@
+"""Turns the units, as the plan has left them, into writes."""
+
+from collections.abc import Mapping
+
+from kthena.api import names
+from kthena.api.names import Label
+from kthena.k8s.kinds import POD
+from kthena.k8s.objects import Object
+from kthena.k8s.times import format_time
+from kthena.plan.actions import Write
+from kthena.plan.companions import Companions
+from kthena.plan.judging import can_render
+from kthena.plan.pods import PodView
+from kthena.plan.ready_hooks import hook_annotations
+from kthena.plan.situation import Situation
+from kthena.plan.stuck import report_if_stuck
+from kthena.plan.units import Group, Replica
+from kthena.plugins.cluster import Cluster
+from kthena.plugins.results import Pod
+from kthena.render.companions import Key
+from kthena.render.group import GroupObjects, Slot, render_group
+
+# Keeps one pass to a few seconds, so that status, recovery and edits are not held up by a large bring-up.
+MAX_CREATES = 500
+
+
+def plan_writes(situation: Situation) -> list[list[Write]]:
+    writer = _Writer(situation)
+    for group in situation.groups:
+        writer.add(group)
+    of_serving = writer.companions.of_serving()
+    pruned_first, pruned_last = writer.companions.prune()
+    return [
+        # A backend gets its pods before its route, and loses them before they are deleted.
+        writer.patches,
+        of_serving,
+        pruned_first,
+        writer.deletes,
+        pruned_last,
+        writer.before_pods,
+        writer.creates,
+        writer.after_pods,
+    ]
+
+
+class _Writer:
+    def __init__(self, situation: Situation) -> None:
+        self._situation = situation
+        self.companions = Companions(situation)
+        self.patches: list[Write] = []
+        self.deletes: list[Write] = []
+        self.before_pods: list[Write] = []
+        self.creates: list[Write] = []
+        self.after_pods: list[Write] = []
+        self._dead = set(situation.dead_pods)
+
+    def add(self, group: Group) -> None:
+        for replica in group.replicas:
+            self._existing_pods(group, replica)
+        if group.teardown is None:
+            self._standing_group(group)
+
+    def _existing_pods(self, group: Group, replica: Replica) -> None:
+        situation = self._situation
+        doomed = group.teardown is not None or replica.teardown is not None
+        blueprint = None if doomed else situation.catalog.blueprint(replica.revision)
+        has_hooks = (
+            blueprint is not None and blueprint.chain.implementing("on_pod_ready") and can_render(situation, replica)
+        )
+        serves = situation.record.routed and replica.available and not doomed and not group.draining
+        entry = replica.pods.get(0)
+        needs = ((POD, entry.name),) if entry else ()
+        for pod in replica.pods.values():
+            if pod.terminating:
+                report_if_stuck(situation, POD, pod)
+                continue
+            metadata: Object = {}
+            serving = group.revision if serves and pod is entry else None
+            if pod.serving != serving:
+                metadata["labels"] = {Label.SERVING: serving and "true", Label.SERVING_REVISION: serving}
+            if blueprint and has_hooks and (annotations := hook_annotations(situation, blueprint, pod)):
+                metadata["annotations"] = annotations
+            if metadata:
+                self.patches.append(Write("patch", POD, pod.name, {"metadata": metadata}, pod.uid))
+            if doomed or pod in self._dead:
+                self._delete(pod, needs)
+
+    def _delete(self, pod: PodView, needs: tuple[Key, ...]) -> None:
+        self.deletes.append(Write("delete", POD, pod.name, uid=pod.uid, needs=needs))
+
+    def _standing_group(self, group: Group) -> None:
+        situation, name = self._situation, self._situation.group_name(group)
+        standing = [replica for replica in group.replicas if replica.teardown is None]
+        refills = situation.spec.recovery_policy == "None"
+        lacking = [each for each in standing if len(each.pods) < each.size and (refills or not each.whole)]
+        if lacking and len(self.creates) >= MAX_CREATES:
+            # Its turn comes in a later plan, which the writes of this one bring about.
+            self._hold(name, standing)
+            return
+        rendered = self._render(group, fresh=bool(lacking))
+        if rendered is None:
+            self._hold(name, standing)
+            return
+        pods, objects = rendered
+        for error in objects.errors:
+            situation.hook_failed(error)
+        if objects.errors or not situation.valid:
+            self._hold(name, standing)
+        present = [self.companions.want(each, self.before_pods) for each in objects.gang.values()]
+        for companion in objects.of_group:
+            self.companions.want(companion, self.before_pods)
+        for replica in standing:
+            for companion in objects.of_replica[replica.role, replica.ordinal]:
+                self.companions.want(companion, self.after_pods)
+        if pods and all(present):
+            order = list(group.wanted)
+            for replica in sorted(lacking, key=lambda each: (order.index(each.role), each.ordinal)):
+                self._create(group, replica, pods, tuple(objects.gang))
+
+    def _hold(self, group_name: str, replicas: list[Replica]) -> None:
+        self.companions.hold((group_name, None))
+        for replica in replicas:
+            self.companions.hold((group_name, names.role_id(replica.role, replica.ordinal)))
+
+    def _render(self, group: Group, *, fresh: bool) -> tuple[Mapping[str, Pod], GroupObjects] | None:
+        """The group's objects, and its pods too when `fresh`."""
+        situation, catalog = self._situation, self._situation.catalog
+        update = catalog.blueprint(situation.update, report=False) if situation.valid else None
+        blueprint = update if situation.by_role and situation.may_roll else catalog.blueprint(group.revision)
+        slots = []
+        for replica in sorted(group.staying, key=lambda each: (each.role, each.ordinal)):
+            own = catalog.blueprint(replica.revision)
+            if own is None or replica.role not in own.data.roles:
+                return None
+            follows_update = update is not None and blueprint is update and replica.current
+            slots.append(Slot(replica.role, replica.ordinal, own, update if update and follows_update else own))
+        if blueprint is None:
+            return None
+        pods: dict[str, Pod] = {}
+
+        def render(cluster: Cluster) -> GroupObjects:
+            made, objects = render_group(group.ordinal, blueprint, slots, cluster)
+            pods.update(made)
+            return objects
+
+        key = ("group", group.ordinal)
+        if fresh:
+            situation.recall.forget(key)
+        return pods, situation.recall.cached(key, (blueprint, slots), render, keep=lambda objects: not objects.errors)
+
+    def _create(self, group: Group, replica: Replica, pods: Mapping[str, Pod], needs: tuple[Key, ...]) -> None:
+        situation = self._situation
+        blueprint = situation.catalog.blueprint(replica.revision)
+        assert blueprint is not None
+        for worker in replica.missing:
+            name = names.pod_name(situation.serving.name, group.ordinal, replica.role, replica.ordinal, worker)
+            annotations = pods[name]["metadata"].setdefault("annotations", {})
+            if hooks := blueprint.chain.ready_hooks(replica.role, entry=worker == 0):
+                annotations[names.READY_HOOKS_REQUIRED] = ",".join(sorted(key for key, _ in hooks))
+            if asked := situation.restart_times.get(replica.role):
+                annotations[names.RESTARTED_AT] = format_time(asked, "microseconds")
+            if not annotations:
+                del pods[name]["metadata"]["annotations"]
+            self.creates.append(
+                Write("create", POD, name, pods[name], lane=(replica.revision, replica.role), needs=needs)
+            )
