@@ -1,0 +1,144 @@
+"""Sends a plan's writes, and notes each in the ledger."""
+
+import asyncio
+import logging
+from collections.abc import Hashable, Sequence
+
+from kthena.api.names import Label
+from kthena.controller.ledger import Ledger, is_labelled
+from kthena.k8s.kinds import Kind
+from kthena.k8s.objects import Object
+from kthena.kube.client import ApiError, Client
+from kthena.plan.actions import Write
+from kthena.plan.memo import Memo
+from kthena.plan.observed import view_object
+from kthena.plan.pods import Trouble
+from kthena.render.companions import Key
+
+log = logging.getLogger(__name__)
+
+# Half of the client's limit, so that one large ModelServing leaves room for the rest.
+MAX_BATCH = 16
+# Past this many failures in one step something general is wrong, and more tries only add load.
+MAX_FAILURES = 16
+_REASONS = {"create": "CreateRefused", "update": "UpdateRefused", "patch": "UpdateRefused", "delete": "DeleteRefused"}
+
+
+class Executor:
+    """Serves one pass over one ModelServing."""
+
+    def __init__(self, client: Client, ledger: Ledger, memo: Memo, serving: Object) -> None:
+        self._client, self._ledger, self._memo = client, ledger, memo
+        self._metadata = serving["metadata"]
+        self._namespace: str = self._metadata["namespace"]
+        self.failed: set[Key] = set()
+        self.troubles: list[Trouble] = []
+
+    async def in_order(self, writes: Sequence[Write]) -> bool:
+        """Stops at the first failure."""
+        for write in writes:
+            if await self._send(write) is not None:
+                return False
+        return True
+
+    async def together(self, writes: Sequence[Write]) -> None:
+        """Creates go out 1, 2, 4, ... at a time, so that a quota's refusal costs one request and not hundreds."""
+        batch = 1 if writes and writes[0].verb == "create" else MAX_BATCH
+        running: dict[asyncio.Task[ApiError | None], Write] = {}
+        closed: set[Hashable] = set()
+        failures = 0
+
+        async def wait_for_one() -> None:
+            nonlocal batch, failures
+            done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                write, error = running.pop(task), task.result()
+                # A taken name says nothing about the other writes.
+                if error is None or error.status == 409:
+                    batch = min(MAX_BATCH, batch + 1)
+                else:
+                    batch, failures = 1, failures + 1
+                    closed.add(write.lane)
+
+        try:
+            for write in writes:
+                while len(running) >= batch:
+                    await wait_for_one()
+                refused = write.lane is not None and write.lane in closed
+                if refused or failures >= MAX_FAILURES or not self.failed.isdisjoint(write.needs):
+                    self.failed.add(write.key)
+                else:
+                    running[asyncio.create_task(self._send(write))] = write
+            while running:
+                await wait_for_one()
+        finally:
+            for task in running:
+                task.cancel()
+
+    async def _send(self, write: Write) -> ApiError | None:
+        try:
+            await self._request(write)
+        except ApiError as error:
+            self.failed.add(write.key)
+            await self._explain(write, error)
+            return error
+        log.debug("%s/%s: %s", self._namespace, self._metadata["name"], write)
+        return None
+
+    async def _request(self, write: Write) -> None:
+        client, namespace = self._client, self._namespace
+        if write.verb == "delete":
+            assert write.uid is not None
+            try:
+                await client.delete(write.kind, namespace, write.name, write.uid)
+            except ApiError as error:
+                # Gone already, or the name is now another object's.
+                if error.status not in (404, 409):
+                    raise
+            self._ledger.deleted(write.kind, write.name, write.uid)
+            return
+        assert write.body is not None
+        if write.verb == "create":
+            result = await client.create(write.kind, namespace, write.body)
+        elif write.verb == "update":
+            result = await client.update(write.kind, namespace, write.body)
+        else:
+            metadata = write.body.get("metadata", {}) | {"uid": write.uid}
+            result = await client.patch(write.kind, namespace, write.name, write.body | {"metadata": metadata})
+        self._ledger.wrote(write.kind, result)
+        if write.digest is not None:
+            self._memo.in_sync[write.key] = (write.digest, result["metadata"]["resourceVersion"])
+
+    async def _explain(self, write: Write, error: ApiError) -> None:
+        is_stale = error.status == 409 or (error.status == 404 and write.verb != "create")
+        if error.outcome_unknown or is_stale:
+            self._ledger.in_doubt(write.kind, write.name)
+        if not is_stale:
+            reason = "ApiUnavailable" if error.outcome_unknown else _REASONS[write.verb]
+            self.troubles.append(Trouble(reason, f"cannot {write}: {error}"))
+        elif write.verb == "create":
+            await self._name_taken(write)
+
+    async def _name_taken(self, write: Write) -> None:
+        try:
+            holder = await self._client.get(write.kind, self._namespace, write.name)
+            if holder is not None and not await self.reclaim(write.kind, holder):
+                outcome = (
+                    "it is being deleted"
+                    if view_object(holder).terminating
+                    else "it is left alone; delete or rename it"
+                )
+                message = f"{write.kind.kind} {write.name} exists and is not this ModelServing's: {outcome}"
+                self.troubles.append(Trouble("NameTaken", message))
+        except ApiError as error:
+            self.troubles.append(Trouble("CreateRefused", f"cannot {write}: its name is taken ({error})"))
+
+    async def reclaim(self, kind: Kind, found: Object) -> bool:
+        """Whether the object is ours. If it has lost the label that our caches select on, that is put back."""
+        if view_object(found).owner_uid != self._metadata["uid"]:
+            return False
+        if not is_labelled(found):
+            patch = {"metadata": {"uid": found["metadata"]["uid"], "labels": {Label.NAME: self._metadata["name"]}}}
+            found = await self._client.patch(kind, self._namespace, found["metadata"]["name"], patch)
+        self._ledger.wrote(kind, found)
+        return True

@@ -1,0 +1,73 @@
+"""The caches, as one ModelServing and its plugins see them."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from kthena.controller.caches import Caches, ServingKey
+from kthena.k8s.kinds import POD, Kind
+from kthena.k8s.objects import Object
+from kthena.kube.store import State, Store
+from kthena.plan.observed import ObjectView
+from kthena.plan.pods import PodView
+from kthena.plugins.cluster import ANY_SCHEMA, Read, UnreadableError, schema_in
+
+
+class CachedWorld:
+    def __init__(self, caches: Caches, key: ServingKey, uid: str, controller_namespace: str) -> None:
+        self._caches, self._key, self._uid = caches, key, uid
+        self.controller_namespace = controller_namespace
+
+    def children(self, kind: Kind) -> Mapping[str, ObjectView]:
+        # Copied in one step, since a ready hook may be reading from another thread.
+        views = list(self._readable(Read(kind, owned=True)).indexed(self._key).values())
+        return {view.name: view for view in views if view.owner_uid == self._uid}
+
+    def pods(self) -> Sequence[PodView]:
+        views = self._readable(Read(POD, owned=True)).indexed(self._key).values()
+        return [view for view in views if view.owner_uid == self._uid]
+
+    def objects(self, read: Read) -> list[Object]:
+        store = self._readable(read)
+        if read.name is not None:
+            views = list(filter(None, [store.get(read.namespace or "", read.name)]))
+        else:
+            views = list(store.indexed(self._key if read.owned else read.namespace or "").values())
+        return [view.body for view in views if not read.owned or view.owner_uid == self._uid]
+
+    def schema(self, read: Read) -> Object | None:
+        if self._readable(read).state is State.ABSENT:
+            return None
+        definition = self._definition(read.kind)
+        if definition is None:
+            return ANY_SCHEMA
+        return None if definition.terminating else _schema(definition, read.kind)
+
+    def version(self, read: Read) -> object:
+        store = self._store(read)
+        if read.schema:
+            definition = self._definition(read.kind)
+            return store.state, definition and definition.resource_version
+        if read.name is None:
+            return store.state, store.changes
+        view = store.get(read.namespace or "", read.name)
+        return store.state, view and view.resource_version
+
+    def _definition(self, kind: Kind) -> ObjectView | None:
+        watch = self._caches.definition_watch(kind)
+        return None if watch is None else self._caches.store(watch).get("", kind.resource)
+
+    def _store(self, read: Read) -> Store[Any]:
+        namespace = self._key[0] if read.owned else read.namespace or self._key[0]
+        return self._caches.store(self._caches.watch_for(read.kind, namespace, owned=read.owned))
+
+    def _readable(self, read: Read) -> Store[Any]:
+        store = self._store(read)
+        if store.state is State.FORBIDDEN:
+            raise UnreadableError(store.error)
+        return store
+
+
+@lru_cache(maxsize=64)
+def _schema(definition: ObjectView, kind: Kind) -> Object | None:
+    return schema_in(definition.body, kind)

@@ -1,0 +1,204 @@
+"""Requests to the API server, as plain JSON."""
+
+import asyncio
+import random
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any, Self
+from urllib.parse import quote
+
+import aiohttp
+import orjson
+
+from kthena.k8s.kinds import Kind
+from kthena.k8s.objects import Object
+from kthena.kube.credentials import Access, Credentials, CredentialsError
+
+# Enough to keep an API server busy, and a small share of the 200 writes that it takes at once by default.
+MAX_IN_FLIGHT = 32
+PAGE_SIZE = 500
+# The server gives up on a request after 60 s, so after this one a write can no longer land.
+REQUEST_SECONDS = 65
+# The server sends a bookmark every minute, so a watch that is quiet for longer is dead.
+WATCH_SILENCE_SECONDS = 90.0
+_MAX_THROTTLED_TRIES = 8
+_STRICT = {"fieldValidation": "Strict", "fieldManager": "kthena"}
+
+Params = Mapping[str, str]
+
+
+class ApiError(Exception):
+    """A refusal, or with `status` 0 a request that got no answer."""
+
+    def __init__(self, status: int, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.status, self.reason = status, reason
+
+    @property
+    def outcome_unknown(self) -> bool:
+        """A write that failed like this may have been applied."""
+        return self.status == 0 or self.status >= 500
+
+
+class Client:
+    def __init__(self, credentials: Credentials, *, max_in_flight: int = MAX_IN_FLIGHT) -> None:
+        self.credentials = credentials
+        self.on_response: Callable[[str, int], None] = lambda method, status: None
+        self.before_request: Callable[[str], Any] | None = None
+        """Awaited with the method just before each request is sent. It may wait, or raise `ApiError`."""
+        self._slots = asyncio.Semaphore(max_in_flight)
+        self._throttled_until = 0.0
+
+    async def __aenter__(self) -> Self:
+        await self.credentials.access()
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=60)
+        self._session = aiohttp.ClientSession(
+            connector=connector, headers={"User-Agent": "kthena"}, auto_decompress=True
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def get(self, kind: Kind, namespace: str | None, name: str) -> Object | None:
+        try:
+            return await self.request("GET", _path(kind, namespace, name))
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    async def pages(self, kind: Kind, namespace: str | None, params: Params | None = None) -> AsyncIterator[Object]:
+        """A consistent list, a page at a time. Items get the `apiVersion` and `kind` that lists leave out."""
+        query = {**(params or {}), "limit": str(PAGE_SIZE)}
+        while True:
+            page = await self.request("GET", kind.path(namespace), params=query)
+            page["items"] = [
+                {"apiVersion": kind.api_version, "kind": kind.kind, **item} for item in page.get("items") or ()
+            ]
+            yield page
+            if not page["metadata"].get("continue"):
+                return
+            query["continue"] = page["metadata"]["continue"]
+
+    async def list(self, kind: Kind, namespace: str | None, params: Params | None = None) -> list[Object]:
+        return [item async for page in self.pages(kind, namespace, params) for item in page["items"]]
+
+    async def create(self, kind: Kind, namespace: str | None, body: Object, *, dry_run: bool = False) -> Object:
+        return await self.request("POST", kind.path(namespace), body, _STRICT | ({"dryRun": "All"} if dry_run else {}))
+
+    async def update(self, kind: Kind, namespace: str | None, body: Object) -> Object:
+        return await self.request("PUT", _path(kind, namespace, body["metadata"]["name"]), body, _STRICT)
+
+    async def patch(self, kind: Kind, namespace: str | None, name: str, patch: Any, subresource: str = "") -> Object:
+        """A merge patch, or a JSON patch when given a list."""
+        path = _path(kind, namespace, name) + (subresource and f"/{subresource}")
+        style = "merge-patch" if isinstance(patch, dict) else "json-patch"
+        return await self.request("PATCH", path, patch, {"fieldManager": "kthena"}, f"application/{style}+json")
+
+    async def delete(
+        self, kind: Kind, namespace: str | None, name: str, uid: str | None = None, **options: Any
+    ) -> Object:
+        body = {"propagationPolicy": "Background", **options} | ({"preconditions": {"uid": uid}} if uid else {})
+        return await self.request("DELETE", _path(kind, namespace, name), body)
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        body: Any = None,
+        params: Params | None = None,
+        content_type: str = "application/json",
+    ) -> Object:
+        data = None if body is None else orjson.dumps(body)
+        timeout = aiohttp.ClientTimeout(total=REQUEST_SECONDS, sock_connect=10)
+        async with self._slots, self._send(method, path, params, timeout, data, content_type) as response:
+            try:
+                answer: Object = orjson.loads(await response.read())
+            except orjson.JSONDecodeError:
+                raise ApiError(0, "the API server's answer is not JSON") from None
+            return answer
+
+    async def watch(self, kind: Kind, namespace: str | None, since: str, params: Params) -> AsyncGenerator[Object]:
+        """Events until the server ends the watch. An error event, such as 410, is raised."""
+        query = {"watch": "true", "resourceVersion": since, "allowWatchBookmarks": "true", **params}
+        query["timeoutSeconds"] = str(random.randint(1800, 3000))
+        timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=WATCH_SILENCE_SECONDS)
+        async with self._send("GET", kind.path(namespace), query, timeout) as response:
+            # Split here, as one object can outgrow aiohttp's line limit. A line cut short is dropped.
+            rest = b""
+            async for chunk in response.content.iter_any():
+                *lines, rest = (rest + chunk).split(b"\n")
+                for line in filter(None, lines):
+                    try:
+                        event = orjson.loads(line)
+                    except orjson.JSONDecodeError:
+                        raise ApiError(0, "the watch sent a line that is not JSON") from None
+                    if event["type"] == "ERROR":
+                        raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
+                    yield event
+
+    @asynccontextmanager
+    async def _send(
+        self,
+        method: str,
+        path: str,
+        params: Params | None,
+        timeout: aiohttp.ClientTimeout,
+        data: bytes | None = None,
+        content_type: str = "application/json",
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        loop = asyncio.get_running_loop()
+        refused: Access | None = None
+        try:
+            for attempt in range(1, _MAX_THROTTLED_TRIES + 1):
+                # One 429 holds back every request, not only its own.
+                if (pause := self._throttled_until - loop.time()) > 0:
+                    await asyncio.sleep(pause)
+                access = await self.credentials.access(refused=refused)
+                if self.before_request is not None:
+                    await self.before_request(method)
+                headers = {"Content-Type": content_type, "Accept-Encoding": "identity"}
+                headers |= {"Authorization": access.authorization} if access.authorization else {}
+                async with self._session.request(
+                    method,
+                    access.server + path,
+                    params=params,
+                    data=data,
+                    headers=headers,
+                    timeout=timeout,
+                    ssl=access.tls,
+                    server_hostname=access.server_name,
+                    proxy=access.proxy,
+                    allow_redirects=False,
+                ) as response:
+                    self.on_response(method, response.status)
+                    if response.status < 300:
+                        yield response
+                        return
+                    error = _refusal(response.status, await response.read())
+                    if response.status == 401 and refused is None:
+                        refused = access
+                    elif response.status == 429 and attempt < _MAX_THROTTLED_TRIES:
+                        asked = response.headers.get("Retry-After", "")
+                        self._throttled_until = loop.time() + min(60, int(asked) if asked.isdecimal() else 1)
+                    else:
+                        break
+            raise error
+        except CredentialsError as failure:
+            raise ApiError(401, str(failure)) from failure
+        except (aiohttp.ClientError, TimeoutError, OSError) as failure:
+            self.on_response(method, 0)
+            raise ApiError(0, f"no answer from the API server: {str(failure) or type(failure).__name__}") from failure
+
+
+def _path(kind: Kind, namespace: str | None, name: str) -> str:
+    return kind.path(namespace and quote(namespace, safe=""), quote(name, safe=""))
+
+
+def _refusal(status: int, body: bytes) -> ApiError:
+    try:
+        answer = orjson.loads(body)
+        return ApiError(status, answer["message"], answer.get("reason", ""))
+    except (ValueError, KeyError, TypeError):
+        return ApiError(status, f"HTTP {status}: {body[:200].decode(errors='replace').strip()}")
