@@ -1,0 +1,3 @@
+from kthena.cli import main
+
+main()

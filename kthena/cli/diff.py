@@ -1,0 +1,100 @@
+"""`kthena diff`: which pods an edit replaces, and why."""
+
+import difflib
+from dataclasses import asdict
+from typing import Annotated
+
+import orjson
+import typer
+
+from kthena.api.manifests import Manifests
+from kthena.api.names import Label
+from kthena.api.problems import UserError
+from kthena.cli import options as opt
+from kthena.cli.offline import read_valid
+from kthena.cli.output import Format, print_json, printable, to_yaml
+from kthena.k8s.objects import Object, canonical
+from kthena.plan.impact import Impact, impact
+
+
+def diff(
+    old: Annotated[str, typer.Argument(metavar="OLD", help="The manifest that is running; - for standard input.")],
+    new: Annotated[str, typer.Argument(metavar="NEW", help="The edited manifest.")],
+    output: opt.Output = Format.TEXT,
+    plugin: opt.ExtraPlugins = None,
+    default_plugins: opt.DefaultPlugins = None,
+    allow_plugins: opt.AllowPlugins = None,
+    plugin_settings: opt.PluginSettings = None,
+) -> None:
+    """Say which pods an edit replaces and why, and how many groups keep serving."""
+    if old == new == "-":
+        raise UserError("only one of OLD and NEW can be standard input")
+    registry = opt.PluginFlags(plugin, default_plugins, allow_plugins, plugin_settings).registry()
+    before, after = read_valid(old, registry), read_valid(new, registry)
+    impacts = {
+        running["metadata"]["name"]: impact(running, edited, registry, before.others, after.others)
+        for running, edited in _pairs(before, after)
+    }
+    if output is Format.JSON:
+        print_json({name: _as_json(each) for name, each in impacts.items()})
+        return
+    for name, each in impacts.items():
+        _print(name, each)
+
+
+def _pairs(before: Manifests, after: Manifests) -> list[tuple[Object, Object]]:
+    running, edited = (
+        {each.value["metadata"]["name"]: each.value for each in side.servings} for side in (before, after)
+    )
+    if running.keys() != edited.keys():
+        raise UserError(
+            f"OLD has {', '.join(running)} and NEW has {', '.join(edited)}. "
+            "A ModelServing under another name is a new one, and shares no pod with the old."
+        )
+    for name, serving in running.items():
+        # `kubectl get` names the namespace, and a file often leaves it to the context.
+        namespaces = {side["metadata"].get("namespace") for side in (serving, edited[name])} - {None}
+        if len(namespaces) > 1:
+            raise UserError(f"{name} is in different namespaces in OLD and NEW, so they share no pod")
+        serving["metadata"]["namespace"] = edited[name]["metadata"]["namespace"] = next(iter(namespaces), "default")
+    return [(running[name], edited[name]) for name in running]
+
+
+def _pod_diff(old: Object, new: Object) -> list[str]:
+    def lines(pod: Object) -> list[str]:
+        hashes = (Label.REVISION, Label.ROLE_TEMPLATE_HASH)
+        labels = {key: value for key, value in pod["metadata"]["labels"].items() if key not in hashes}
+        shown = {"metadata": pod["metadata"] | {"labels": labels}, "spec": pod["spec"]}
+        return to_yaml([orjson.loads(canonical(shown))]).splitlines()
+
+    name = old["metadata"]["name"]
+    return list(difflib.unified_diff(lines(old), lines(new), f"{name} (old)", f"{name} (new)", n=2, lineterm=""))
+
+
+def _as_json(result: Impact) -> Object:
+    roles = [
+        {key: value for key, value in asdict(role).items() if not key.endswith("_pods")}
+        | {"diff": [line for pair in zip(role.old_pods, role.new_pods, strict=True) for line in _pod_diff(*pair)]}
+        for role in result.roles
+    ]
+    counts = {"fewestServing": result.fewest_serving, "mostExisting": result.most_existing}
+    return {"roles": roles, **counts, "outage": result.outage, "stages": result.stages}
+
+
+def _print(name: str, result: Impact) -> None:
+    lines = [f"{name}:" if any(role.replaced for role in result.roles) else f"{name}: no pod is replaced"]
+    for role in _as_json(result)["roles"]:
+        counts = [
+            f"{role[what]} pod{'s' * (role[what] != 1)} {what}"
+            for what in ("replaced", "added", "removed")
+            if role[what]
+        ]
+        lines.append(f"  {role['role']}: {', '.join(counts) or 'untouched'}")
+        lines += [f"    because {reason}" for reason in role["reasons"]]
+        lines += [f"      {line}" for line in role["diff"]]
+    lines += [f"  {stage}" for stage in result.stages]
+    lines.append(f"  groups: at least {result.fewest_serving} serving, at most {result.most_existing} in existence")
+    if result.outage:
+        remedy = "; add replicas, or set maxSurge with maxUnavailable: 0" * any(role.replaced for role in result.roles)
+        lines.append(f"  WARNING: this edit means an outage, as at some point no group serves{remedy}")
+    print("\n".join(map(printable, lines)))

@@ -1,0 +1,62 @@
+"""Printing results, and text that came from a spec or a cluster."""
+
+import re
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+from typing import Any
+
+import orjson
+import yaml
+
+# Control characters, and those that reorder text, could redraw the terminal or forge a log line.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+class ObjectFormat(StrEnum):
+    YAML = "yaml"
+    JSON = "json"
+
+
+def printable(text: str, *, keep_lines: bool = False) -> str:
+    return _UNPRINTABLE.sub(lambda match: "\n" if keep_lines and match[0] == "\n" else ascii(match[0])[1:-1], text)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _text(dumper: yaml.SafeDumper, value: str) -> yaml.ScalarNode:
+    # kubectl reads more as a number or a boolean than PyYAML knows to quote, such as `1e3` and `y`.
+    ambiguous = re.fullmatch(r"[yYnN]|[-+.0-9][-+.0-9a-fA-FxXoO_]*", value)
+    return dumper.represent_scalar("tag:yaml.org,2002:str", value, "|" if "\n" in value else "'" if ambiguous else None)
+
+
+_Dumper.add_representer(str, _text)
+
+
+def to_yaml(documents: Iterable[Any]) -> str:
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=1_000_000)
+
+
+def print_json(value: Any) -> None:
+    print(orjson.dumps(value, option=orjson.OPT_INDENT_2).decode())
+
+
+def print_objects(objects: Sequence[Any], output: ObjectFormat) -> None:
+    if output is ObjectFormat.JSON:
+        print_json({"apiVersion": "v1", "kind": "List", "items": objects})
+    else:
+        print(to_yaml(objects), end="")
+
+
+def print_table(rows: Sequence[Sequence[object]], indent: str = "") -> None:
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

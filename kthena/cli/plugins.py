@@ -1,0 +1,117 @@
+"""`kthena plugins`: what is installed."""
+
+import inspect
+from typing import Annotated, Any
+
+import orjson
+import typer
+from pydantic import BaseModel
+
+from kthena.api.problems import UserError
+from kthena.cli import options as opt
+from kthena.cli.output import Format, print_json, print_table, printable
+from kthena.k8s.objects import Object
+from kthena.plugins.base import live_fields, settings_model
+from kthena.plugins.inspection import HOOKS
+from kthena.plugins.registry import Installed, Registry
+
+
+def plugins(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Show this plugin's config and schema.")] = None,
+    output: opt.Output = Format.TEXT,
+    plugin: opt.ExtraPlugins = None,
+    default_plugins: opt.DefaultPlugins = None,
+    allow_plugins: opt.AllowPlugins = None,
+    plugin_settings: opt.PluginSettings = None,
+) -> None:
+    """List the installed plugins, or describe one."""
+    registry = opt.PluginFlags(plugin, default_plugins, allow_plugins, plugin_settings).registry()
+    if name is not None:
+        _describe(registry.get(name), registry, output)
+        return
+    summaries = [_summary(installed, registry) for installed in registry.all()]
+    if output is Format.JSON:
+        print_json(summaries)
+        return
+    rows = [
+        (each["name"] + " (default)" * each["default"], each["distribution"], each["version"], _hooks_or_error(each))
+        for each in summaries
+    ]
+    print_table([("NAME", "DISTRIBUTION", "VERSION", "HOOKS"), *rows])
+
+
+def _hooks_or_error(summary: Object) -> str:
+    return f"ERROR: {summary['error']}" if summary["error"] else ", ".join(summary["hooks"])
+
+
+def _summary(installed: Installed, registry: Registry) -> Object:
+    return {
+        "name": installed.name,
+        "distribution": ", ".join(claim.distribution for claim in installed.claims),
+        "version": ", ".join(claim.version for claim in installed.claims),
+        "default": installed.name in registry.defaults,
+        "hooks": [hook for hook in HOOKS if hook in installed.hooks],
+        "error": installed.error,
+    }
+
+
+def _describe(installed: Installed, registry: Registry, output: Format) -> None:
+    plugin = installed.plugin
+    if plugin is None:
+        raise UserError(installed.error)
+    live = live_fields(plugin).values()
+    details: Object = _summary(installed, registry) | {
+        "description": inspect.cleandoc(plugin.__doc__ or ""),
+        "reads": [kind.resource for kind in plugin.reads],
+        "writes": [kind.resource for kind in plugin.writes],
+        "liveFields": list(live),
+        "schema": _schema(plugin),
+        "settingsSchema": _schema(settings_model(plugin)),
+    }
+    if output is Format.JSON:
+        print_json(details)
+        return
+    print(
+        printable(
+            f"{installed.name} ({details['distribution']} {details['version']})\n{details['description']}\n",
+            keep_lines=True,
+        )
+    )
+    print_table([(f"{key.title()}:", ", ".join(details[key]) or "-") for key in ("hooks", "reads", "writes")])
+    for title, schema in (("Config", details["schema"]), ("Operator settings", details["settingsSchema"])):
+        rows = [
+            (
+                key + " (live)" * (title == "Config" and key in live),
+                _type(field),
+                _default(key, schema),
+                " ".join(field.get("description", "").split()),
+            )
+            for key, field in schema.get("properties", {}).items()
+        ]
+        if rows:
+            print(f"\n{title}:")
+            print_table([("FIELD", "TYPE", "DEFAULT", "MEANING"), *rows], indent="  ")
+    print("\nSchema:")
+    print_json(details["schema"])
+
+
+def _schema(model: type[BaseModel]) -> Object:
+    try:
+        return model.model_json_schema()
+    except Exception as error:
+        raise UserError(f"{model.__name__} has no JSON schema: {error}") from error
+
+
+def _default(key: str, schema: Object) -> str:
+    default = schema["properties"][key].get("default")
+    return (
+        "required" if key in schema.get("required", ()) else "-" if default is None else orjson.dumps(default).decode()
+    )
+
+
+def _type(field: Any) -> str:
+    if "anyOf" in field:
+        return " or ".join(dict.fromkeys(_type(option) for option in field["anyOf"] if option.get("type") != "null"))
+    if "enum" in field or "const" in field:
+        return " or ".join(map(str, field.get("enum") or [field["const"]]))
+    return str(field.get("format") or field.get("type") or field.get("$ref", "any").rpartition("/")[2])

@@ -1,0 +1,169 @@
+"""`kthena rollout`: watching, undoing and steering rollouts."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kthena.api import names
+from kthena.api.names import MODEL_SERVING
+from kthena.api.problems import UserError, suggest
+from kthena.cli import options as opt
+from kthena.cli.connection import connected, get_serving
+from kthena.cli.history import read_history, undone_spec
+from kthena.cli.output import Format, print_json, print_table, printable
+from kthena.k8s.objects import Object
+from kthena.k8s.times import format_time
+
+if TYPE_CHECKING:
+    from kthena.kube.client import Client
+
+app = typer.Typer(help="Watch, undo and steer rollouts.", no_args_is_help=True, rich_markup_mode=None)
+
+
+@app.command()
+def status(
+    name: opt.Name,
+    watch: Annotated[bool, typer.Option("--watch/--no-watch", help="Wait until it is done.")] = True,
+    timeout: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="Give up after this long; 0 for never.")] = 0,
+    namespace: opt.Namespace = None,
+    context: opt.KubeContext = None,
+    kubeconfig: opt.Kubeconfig = None,
+) -> None:
+    """Follow a rollout. Exits 0 when it is done, and 1 when it has failed or the time is up."""
+    from kthena.cli.overview import follow
+
+    async def show(client: "Client", namespace: str) -> None:
+        shown = None
+        async with asyncio.timeout(timeout or None), aclosing(follow(client, namespace, name)) as overviews:
+            async for overview in overviews:
+                line = overview.progress() if overview.observed else "waiting for the controller to see the last edit"
+                if shown != (shown := line):
+                    print(printable(line + overview.time_left()), flush=True)
+                if overview.failure:
+                    raise UserError(f"{name} is not rolled out: {overview.failure}")
+                if overview.rolled_out:
+                    print(f"{name} is rolled out")
+                if overview.rolled_out or not watch:
+                    return
+
+    try:
+        connected(show, kubeconfig, context, namespace)
+    except TimeoutError:
+        raise UserError(f"{name} is not rolled out after {timeout:g} s; `kthena status {name}` says why") from None
+
+
+@app.command()
+def history(
+    name: opt.Name,
+    output: opt.Output = Format.TEXT,
+    namespace: opt.Namespace = None,
+    context: opt.KubeContext = None,
+    kubeconfig: opt.Kubeconfig = None,
+) -> None:
+    """List the stored revisions."""
+    entries = connected(
+        lambda client, namespace: read_history(client, namespace, name), kubeconfig, context, namespace
+    ).entries()
+    if output is Format.JSON:
+        print_json(entries)
+        return
+    rows = [
+        (
+            each["number"],
+            each["revision"] + " (spec)" * each["spec"],
+            each["pods"],
+            each["created"],
+            ", ".join(each["images"]),
+            ", ".join(each["plugins"]),
+        )
+        for each in entries
+    ]
+    print_table([("REVISION", "NAME", "PODS", "CREATED", "IMAGES", "PLUGINS"), *rows])
+
+
+@app.command()
+def undo(
+    name: opt.Name,
+    to_revision: Annotated[
+        int, typer.Option(min=0, metavar="N", help="A number from `history`; 0 for the previous one.")
+    ] = 0,
+    namespace: opt.Namespace = None,
+    context: opt.KubeContext = None,
+    kubeconfig: opt.Kubeconfig = None,
+) -> None:
+    """Put an earlier revision's templates and pod-shaping plugins back in the spec. Counts and budgets stay."""
+
+    async def edit(client: "Client", namespace: str) -> None:
+        stored = await read_history(client, namespace, name)
+        target = stored.find(to_revision)
+        patch = [
+            {"op": "test", "path": "/metadata/generation", "value": stored.serving["metadata"]["generation"]},
+            {"op": "replace", "path": "/spec", "value": undone_spec(stored, target)},
+        ]
+        await client.patch(MODEL_SERVING, namespace, name, patch)
+        print(printable(f"{name} is going back to revision {target.number} ({target.label})"))
+
+    connected(edit, kubeconfig, context, namespace)
+
+
+def _annotate(
+    name: str, annotations: Callable[[Object], Mapping[str, str | None]], done: str, *where: str | None
+) -> None:
+    async def edit(client: "Client", namespace: str) -> None:
+        patch = {"metadata": {"annotations": annotations(await get_serving(client, namespace, name))}}
+        await client.patch(MODEL_SERVING, namespace, name, patch)
+
+    connected(edit, *where)
+    print(f"{name} {done}")
+
+
+@app.command()
+def restart(
+    name: opt.Name,
+    role: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this role's pods.")] = None,
+    namespace: opt.Namespace = None,
+    context: opt.KubeContext = None,
+    kubeconfig: opt.Kubeconfig = None,
+) -> None:
+    """Replace the pods within the rollout's budget, with no change to the spec."""
+
+    def annotations(serving: Object) -> dict[str, str]:
+        roles = [each["name"] for each in serving["spec"]["template"]["roles"]]
+        for each in set(role or ()).difference(roles):
+            raise UserError(f"{name} has no role {each!r}" + suggest(each, roles))
+        keys = list(map(names.role_restarted_at, role)) if role else [names.RESTARTED_AT]
+        return dict.fromkeys(keys, format_time(time.time(), "milliseconds"))
+
+    _annotate(name, annotations, "is restarting", kubeconfig, context, namespace)
+
+
+def _simple_command(
+    verb: str, description: str, done: str, annotations: Callable[[Object], Mapping[str, str | None]]
+) -> None:
+    @app.command(verb, help=description)
+    def command(
+        name: opt.Name,
+        namespace: opt.Namespace = None,
+        context: opt.KubeContext = None,
+        kubeconfig: opt.Kubeconfig = None,
+    ) -> None:
+        _annotate(name, annotations, done, kubeconfig, context, namespace)
+
+
+def _request(verb: str) -> Callable[[Object], dict[str, str]]:
+    def annotations(serving: Object) -> dict[str, str]:
+        revision = serving.get("status", {}).get("updateRevision", "")
+        return {names.ROLLOUT_REQUEST: f"{verb} {revision} {format_time(time.time(), 'milliseconds')}"}
+
+    return annotations
+
+
+_simple_command("pause", "Suspend rollouts and recovery deletions.", "is paused", lambda _: {names.PAUSE: "true"})
+_simple_command("resume", "Undo a pause.", "is resumed", lambda _: {names.PAUSE: None})
+_simple_command("promote", "Move a staged rollout past its present wait.", "is asked to promote", _request("promote"))
+_simple_command("abort", "Roll a staged rollout back.", "is asked to abort", _request("abort"))
+_simple_command("retry", "Try a failed staged rollout again.", "is asked to retry", _request("retry"))

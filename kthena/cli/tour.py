@@ -1,0 +1,193 @@
+"""The demo's script. Each act waits for what it claims, so the demo succeeds only if it all happened."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from kthena.api import names
+from kthena.api.manifests import Manifests
+from kthena.api.names import MODEL_SERVING
+from kthena.api.problems import UserError
+from kthena.cli.output import printable
+from kthena.cli.overview import Overview
+from kthena.k8s.kinds import CONFIG_MAP, POD
+from kthena.k8s.objects import Object, clone, find_condition
+from kthena.kube.client import ApiError
+from kthena.plan.pods import PodView, view_pod
+from kthena.plugins.registry import Registry
+from kthena.sandbox.binaries import find_binaries
+from kthena.sandbox.cluster import Sandbox
+from kthena.sandbox.nodes import MISSING_IMAGE
+
+TIME_LIMIT_SECONDS = 55
+_SET_BY_SERVER = ("uid", "resourceVersion", "creationTimestamp", "generation", "managedFields", "ownerReferences")
+
+Show = Callable[[Sequence[str], Overview], None]
+
+
+def run_tour(manifests: Manifests, registry: Registry, controller_flags: Sequence[str]) -> None:
+    find_binaries()
+    started = time.monotonic()
+    print("Starting etcd, the API server, the scheduler and the controller. The GPU nodes are simulated.", flush=True)
+    with Sandbox(registry, nodes=16, start_seconds=0.7, stop_seconds=0.3) as box:
+        box.start_controller(*controller_flags)
+        try:
+            with _screen() as show:
+                _Tour(box, manifests, show, started + TIME_LIMIT_SECONDS).play()
+        except ApiError as error:
+            raise UserError(f"The API server refused: {error}") from None
+    print(f"All of it happened, in {time.monotonic() - started:.0f} s. `kthena sandbox` starts one to play with.")
+
+
+@contextmanager
+def _screen() -> Iterator[Show]:
+    if sys.stdout.isatty():
+        with Live(console=Console(), auto_refresh=False) as live:
+            yield lambda story, overview: live.update(
+                Group(
+                    *(Text(printable(line), "bold" if line is story[-1] else "dim") for line in story),
+                    overview.tree(conditions=False),
+                ),
+                refresh=True,
+            )
+        return
+    shown: dict[str, str] = {}
+
+    def print_changes(story: Sequence[str], overview: Overview) -> None:
+        lines = {line: line for line in story}
+        for group in overview.as_json()["groups"]:
+            for pod in (pod for role in group["roles"] for pod in role["pods"]):
+                lines[pod["name"]] = f"  {pod['name']}  {pod['state']}  {pod['image']}"
+        lines["progress"] = f"  {overview.progress()}"
+        for key, line in lines.items():
+            if shown.get(key) != line:
+                print(printable(line), flush=True)
+        shown.update(lines)
+
+    yield print_changes
+
+
+class _Tour:
+    def __init__(self, box: Sandbox, manifests: Manifests, show: Show, deadline: float) -> None:
+        self._box, self._show, self._deadline = box, show, deadline
+        self._others = manifests.others
+        self._manifest: Object = clone(manifests.servings[0].value)
+        self._name: str = self._manifest["metadata"]["name"]
+        self._namespace: str = self._manifest["metadata"].get("namespace", "default")
+        self._story: list[str] = []
+
+    def play(self) -> None:
+        overview = self._come_up()
+        self._heal(overview)
+        overview = self._roll_out()
+        if overview.record.steering:
+            self._roll_back(overview)
+
+    def _come_up(self) -> Overview:
+        template = self._manifest["spec"]["template"]
+        note = ""
+        if template.get("restartGracePeriodSeconds", 0) > 1:
+            template["restartGracePeriodSeconds"], note = 1, ", with its grace period cut to 1 s"
+        self._story.append(f"1. Applying the ModelServing {self._name}{note}.")
+        for obj in (*self._others, self._manifest):
+            metadata = {key: value for key, value in obj.get("metadata", {}).items() if key not in _SET_BY_SERVER}
+            namespace = metadata.get("namespace", self._namespace)
+            self._box.api.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace}})
+            try:
+                self._box.api.apply(obj | {"metadata": metadata}, namespace)
+            except (LookupError, ApiError) as error:
+                if obj is self._manifest:
+                    raise
+                self._story.append(f"   Skipped {obj['kind']} {metadata.get('name')}: {error}")
+        overview = self._until("the groups to come up", lambda now: now.rolled_out)
+        self._story.append(f"   All {len(overview.groups)} groups are ready.")
+        return overview
+
+    def _heal(self, overview: Overview) -> None:
+        before = _pods(overview)
+        if not before:
+            raise UserError(f"{self._name} has no pods, so there is nothing to show.")
+        victim = min(before.values(), key=lambda pod: (pod.name.endswith("-0"), pod.name))
+        self._story.append(
+            f"2. The {'pod' if victim.name.endswith('-0') else 'worker'} {victim.name} runs out of memory."
+        )
+        self._box.crash(victim.name, self._namespace, exit_code=137, reason="OOMKilled")
+        if overview.serving["spec"]["recoveryPolicy"] == "None":
+            self._box.api.patch(POD, victim.name, {"status": {"phase": "Failed"}}, self._namespace, "status")
+        healed = self._until(
+            "the rebuild",
+            lambda now: now.rolled_out and victim.uid not in _pods(now) and len(_pods(now)) == len(before),
+        )
+        kept = len(before.keys() & _pods(healed).keys())
+        self._story.append(f"   Rebuilt {len(before) - kept} of {len(before)} pods. The other {kept} never stopped.")
+
+    def _roll_out(self) -> Overview:
+        self._story.append("3. Rolling out a new image.")
+        self._set_images("next")
+        overview = self._until("the rollout", lambda now: now.rolled_out)
+        updated = sum(pod.body["spec"]["containers"][0]["image"].endswith("-next") for pod in _pods(overview).values())
+        if not updated:
+            raise UserError("No pod got the new image. Does the partition protect them all?")
+        self._story.append(f"   Rolled out: {updated} pods run the new image.")
+        return overview
+
+    def _roll_back(self, good: Overview) -> None:
+        self._story.append("4. Rolling out an image that cannot be pulled.")
+        self._set_images(MISSING_IMAGE)
+        self._until("the bad image to show", lambda now: any(pod.cause for pod in _pods(now).values()))
+        if (self._look().record.steering.get("deadline") or float("inf")) > time.time() + 10:
+            self._story.append("   The stage would take long to time out, so it is aborted.")
+            request = f"abort {self._look().status['updateRevision']} demo"
+            self._box.api.patch(
+                MODEL_SERVING,
+                self._name,
+                {"metadata": {"annotations": {names.ROLLOUT_REQUEST: request}}},
+                self._namespace,
+            )
+
+        def restored(now: Overview) -> bool:
+            return (
+                bool(now.failure)
+                and now.revisions() == good.revisions()
+                and all(pod.ready for pod in _pods(now).values())
+            )
+
+        overview = self._until("the rollback", restored)
+        self._story.append(f"   {overview.failure}")
+        self._show(self._story, overview)
+
+    def _set_images(self, suffix: str) -> None:
+        roles = clone(self._manifest["spec"]["template"]["roles"])
+        for role in roles:
+            for template in filter(None, (role["entryTemplate"], role.get("workerTemplate"))):
+                engine = template["spec"]["containers"][0]
+                engine["image"] = f"{engine['image'].partition('@')[0]}-{suffix}"
+        self._box.api.patch(MODEL_SERVING, self._name, {"spec": {"template": {"roles": roles}}}, self._namespace)
+
+    def _look(self) -> Overview:
+        api = self._box.api
+        serving = api.get(MODEL_SERVING, self._name, self._namespace)
+        assert serving is not None
+        record = api.get(CONFIG_MAP, names.record_name(self._name), self._namespace)
+        return Overview.of(serving, map(view_pod, self._box.pods(self._name, self._namespace)), record)
+
+    def _until(self, what: str, happened: Callable[[Overview], bool]) -> Overview:
+        while True:
+            overview = self._look()
+            self._show(self._story, overview)
+            if happened(overview):
+                return overview
+            if time.monotonic() > self._deadline:
+                ready = find_condition(overview.serving, "Ready") or {}
+                cause = overview.failure or ready.get("message") or overview.progress()
+                raise UserError(f"The demo ran out of time waiting for {what}: {cause}")
+            time.sleep(0.1)
+
+
+def _pods(overview: Overview) -> dict[str, PodView]:
+    return {pod.uid: pod for group in overview.groups for pod in group.pods}

@@ -1,0 +1,136 @@
+"""etcd, the API server, the controller manager and the scheduler, each a real process on loopback."""
+
+import json
+import secrets
+import ssl
+import urllib.request
+from collections.abc import Mapping
+from pathlib import Path
+
+from kthena.k8s.objects import Object
+from kthena.sandbox.processes import Process, free_port
+
+ADMIN = "admin"
+CONTROLLER_USER = "kthena-controller"
+# Profiles of the stock scheduler that stand in for other schedulers. They place pods one by one, with no gangs.
+SCHEDULER_NAMES = ("default-scheduler", "volcano", "scheduler-plugins-scheduler")
+# A Unix socket in the private folder, as etcd has no credentials of its own. It must be spelled like host:port.
+_ETCD = "unix://etcd:2379"
+_UNLIMITED = ("--kube-api-qps=2000", "--kube-api-burst=4000")
+
+
+class ControlPlane:
+    def __init__(self, binaries: Mapping[str, Path], folder: Path) -> None:
+        self._binaries, self.folder = binaries, folder
+        self.port = free_port()
+        self.processes: dict[str, Process] = {}
+        self.tokens = {user: secrets.token_urlsafe(32) for user in (ADMIN, CONTROLLER_USER)}
+        self.certificate = folder / "certs" / "apiserver.crt"
+        self.audit_log = folder / "audit.log"
+
+    @property
+    def server(self) -> str:
+        return f"https://127.0.0.1:{self.port}"
+
+    def kubeconfig(
+        self, user: str = ADMIN, *, name: str = "", server: str = "", credentials: Object | None = None
+    ) -> Path:
+        cluster = {"server": server or self.server, "certificate-authority": str(self.certificate)}
+        config = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "sandbox",
+            "clusters": [{"name": "sandbox", "cluster": cluster}],
+            "users": [{"name": user, "user": credentials or {"token": self.tokens[user]}}],
+            "contexts": [{"name": "sandbox", "context": {"cluster": "sandbox", "user": user}}],
+        }
+        return self._write(f"{name or user}.kubeconfig", json.dumps(config, indent=2))
+
+    def start_storage_and_api(self) -> None:
+        groups = {ADMIN: "system:masters", CONTROLLER_USER: "kthena"}
+        self._write(
+            "tokens.csv", "".join(f"{token},{user},{user},{groups[user]}\n" for user, token in self.tokens.items())
+        )
+        rules = [{"level": "Metadata", "users": [CONTROLLER_USER]}, {"level": "None"}]
+        policy = {"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": rules}
+        self._write("audit.json", json.dumps(policy))
+        peer = "unix://peer:2380"
+        etcd = self.start(
+            "etcd",
+            *(
+                "--data-dir=etcd-data",
+                "--unsafe-no-fsync",
+                f"--listen-client-urls={_ETCD}",
+                f"--advertise-client-urls={_ETCD}",
+            ),
+            *(
+                f"--listen-peer-urls={peer}",
+                f"--initial-advertise-peer-urls={peer}",
+                f"--initial-cluster=default={peer}",
+            ),
+        )
+        etcd.wait_until((self.folder / "etcd:2379").exists)
+        self.start_api_server()
+
+    def start_api_server(self) -> None:
+        # The server makes its own serving key before it reads the signing key, so one file can be both.
+        key = "certs/apiserver.key"
+        self.start(
+            "kube-apiserver",
+            *(f"--etcd-servers={_ETCD}", "--bind-address=127.0.0.1", "--advertise-address=127.0.0.1"),
+            *(f"--secure-port={self.port}", "--cert-dir=certs", "--endpoint-reconciler-type=none"),
+            *("--token-auth-file=tokens.csv", "--authorization-mode=RBAC", "--anonymous-auth=false"),
+            *(f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}"),
+            *("--service-account-issuer=https://localhost", "--service-cluster-ip-range=10.96.0.0/16"),
+            "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
+            "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
+            *("--audit-policy-file=audit.json", f"--audit-log-path={self.audit_log}", "--audit-log-maxsize=1000"),
+            *("--allow-privileged", "--profiling=false"),
+        ).wait_until(self._is_ready)
+
+    def start_controllers(self, *extra: str) -> None:
+        """After the CRDs are in place: the garbage collector looks for new kinds only every 30 s."""
+        kubeconfig = self.kubeconfig()
+        controllers = ",".join(("garbagecollector", "namespace", "resourcequota", "disruption", *extra))
+        shared = ("--secure-port=0", "--leader-elect=false")
+        self.start(
+            "kube-controller-manager",
+            *shared,
+            *_UNLIMITED,
+            f"--kubeconfig={kubeconfig}",
+            f"--controllers={controllers}",
+        )
+        scheduler = {
+            "apiVersion": "kubescheduler.config.k8s.io/v1",
+            "kind": "KubeSchedulerConfiguration",
+            "clientConnection": {"kubeconfig": str(kubeconfig), "qps": 2000, "burst": 4000},
+            "podMaxBackoffSeconds": 2,
+            "profiles": [{"schedulerName": name} for name in SCHEDULER_NAMES],
+        }
+        self.start("kube-scheduler", *shared, f"--config={self._write('scheduler.json', json.dumps(scheduler))}")
+
+    def start(self, program: str, *arguments: str) -> Process:
+        self.processes[program] = Process(program, [self._binaries[program], *arguments], self.folder)
+        return self.processes[program]
+
+    def stop(self) -> None:
+        # The data is thrown away, so there is nothing to shut down gracefully for.
+        while self.processes:
+            self.processes.popitem()[1].stop(kill=True)
+
+    def _write(self, name: str, text: str) -> Path:
+        path = self.folder / name
+        path.touch(0o600)
+        path.write_text(text)
+        return path
+
+    def _is_ready(self) -> bool:
+        headers = {"Authorization": f"Bearer {self.tokens[ADMIN]}"}
+        try:
+            tls = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self.certificate))
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), tls)
+            for path in ("/readyz", "/api/v1/namespaces/default"):
+                opener.open(urllib.request.Request(self.server + path, headers=headers), timeout=5).close()
+        except OSError:
+            return False
+        return True

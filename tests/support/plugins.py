@@ -1,0 +1,116 @@
+"""Plugins that the shared controller loads with --plugin."""
+
+import asyncio
+import time
+from pathlib import Path
+from typing import Any, Literal
+
+from kthena import Condition, Kind, Live, Plugin, container, hookimpl, set_env
+
+CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps")
+SERVICE = Kind("v1", "Service", "services")
+DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments")
+SECRET = Kind("v1", "Secret", "secrets")
+PRIORITY_CLASS = Kind("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", namespaced=False)
+
+
+class Stamp(Plugin):
+    """Shapes pods, and has a live field."""
+
+    value: str = "default"
+    note: Live[str] = ""
+
+    @hookimpl
+    def on_pod_create(self, pod):
+        set_env(container(pod), "STAMP", self.value)
+
+
+class Gate(Plugin):
+    """A ready hook that logs its calls to `folder/calls`, and succeeds once `folder/open` exists."""
+
+    folder: str
+    closed: Literal["fail", "hang"] = "fail"
+
+    @hookimpl
+    def on_pod_ready(self, pod):
+        with Path(self.folder, "calls").open("a") as calls:
+            print(pod["metadata"]["name"], file=calls)
+        while not Path(self.folder, "open").exists():
+            if self.closed == "fail":
+                raise ConnectionError("the gate is closed")
+            time.sleep(0.1)
+
+
+class AsyncGate(Plugin):
+    folder: str
+
+    @hookimpl
+    async def on_pod_ready(self, ctx):
+        await asyncio.to_thread(Path(self.folder, f"{ctx.group_name}-{ctx.role_id}-{ctx.worker_index}").touch)
+
+
+class Flaky(Plugin):
+    """Each hook raises while a file named after it is in `folder`."""
+
+    folder: str
+
+    def _maybe_fail(self, hook):
+        if Path(self.folder, hook).exists():
+            raise RuntimeError(f"{hook} is out of order")
+
+    @hookimpl
+    def on_pod_create(self, ctx):
+        if ctx.group_index == 1 and not ctx.is_entry:
+            self._maybe_fail("on_pod_create")
+
+    @hookimpl
+    def deletion_cost(self, ctx):
+        self._maybe_fail("deletion_cost")
+        return ctx.group_index
+
+
+class Declare(Plugin):
+    """Declares the objects in its config as companions."""
+
+    writes = (CONFIG_MAP, SERVICE, DEPLOYMENT, SECRET, PRIORITY_CLASS)
+    objects: list[dict[str, Any]] = []
+
+    @hookimpl
+    def serving_companions(self):
+        return self.objects
+
+
+class Mirror(Plugin):
+    """Reports a ConfigMap that it reads as a condition."""
+
+    reads = (CONFIG_MAP,)
+
+    @hookimpl
+    def status_conditions(self, ctx):
+        source = ctx.cluster.get(CONFIG_MAP, "source")
+        yield Condition(
+            "Mirrored", source and True, source["data"]["reason"] if source else "Missing", parent="RouterReady"
+        )
+
+
+class Routed(Plugin):
+    routes_traffic = True
+
+
+class SameHash(Plugin):
+    @hookimpl
+    def revision_hash(self):
+        return "same"
+
+
+CLASSES = {
+    "stamp": Stamp,
+    "gate": Gate,
+    "async-gate": AsyncGate,
+    "flaky": Flaky,
+    "declare": Declare,
+    "mirror": Mirror,
+    "routed": Routed,
+    "same-hash": SameHash,
+}
+FLAGS = tuple(f"--plugin={name}={__name__}:{cls.__name__}" for name, cls in CLASSES.items())
