@@ -95,6 +95,7 @@ def _print(name: str, result: Impact) -> None:
     lines += [f"  {stage}" for stage in result.stages]
     lines.append(f"  groups: at least {result.fewest_serving} serving, at most {result.most_existing} in existence")
     if result.outage:
-        remedy = "; add replicas, or set maxSurge with maxUnavailable: 0" * any(role.replaced for role in result.roles)
+        surge = "let each stage grow before it shrinks" if result.stages else "set maxSurge with maxUnavailable: 0"
+        remedy = f"; add replicas, or {surge}" * any(role.replaced for role in result.roles)
         lines.append(f"  WARNING: this edit means an outage, as at some point no group serves{remedy}")
     print("\n".join(map(printable, lines)))

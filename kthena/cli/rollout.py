@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -19,7 +20,11 @@ from kthena.k8s.objects import Object
 from kthena.k8s.times import format_time
 
 if TYPE_CHECKING:
+    from kthena.cli.overview import Overview
     from kthena.kube.client import Client
+
+_UNSEEN = "waiting for the controller to see the last edit"
+_SEEN_WITHIN_SECONDS = 15
 
 app = typer.Typer(help="Watch, undo and steer rollouts.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -40,9 +45,9 @@ def status(
         shown = None
         async with asyncio.timeout(timeout or None), aclosing(follow(client, namespace, name)) as overviews:
             async for overview in overviews:
-                line = overview.progress() if overview.observed else "waiting for the controller to see the last edit"
-                if shown != (shown := line):
-                    print(printable(line + overview.time_left()), flush=True)
+                line = "; ".join(filter(None, (overview.progress(), overview.record.steering.get("waiting"))))
+                if shown != (shown := line if overview.observed else _UNSEEN):
+                    print(printable(line + overview.time_left()) if overview.observed else _UNSEEN, flush=True)
                 if overview.failure:
                     raise UserError(f"{name} is not rolled out: {overview.failure}")
                 if overview.rolled_out:
@@ -141,9 +146,7 @@ def restart(
     _annotate(name, annotations, "is restarting", kubeconfig, context, namespace)
 
 
-def _simple_command(
-    verb: str, description: str, done: str, annotations: Callable[[Object], Mapping[str, str | None]]
-) -> None:
+def _switch(verb: str, description: str, done: str, value: str | None) -> None:
     @app.command(verb, help=description)
     def command(
         name: opt.Name,
@@ -151,19 +154,50 @@ def _simple_command(
         context: opt.KubeContext = None,
         kubeconfig: opt.Kubeconfig = None,
     ) -> None:
-        _annotate(name, annotations, done, kubeconfig, context, namespace)
+        _annotate(name, lambda _: {names.PAUSE: value}, done, kubeconfig, context, namespace)
 
 
-def _request(verb: str) -> Callable[[Object], dict[str, str]]:
-    def annotations(serving: Object) -> dict[str, str]:
-        revision = serving.get("status", {}).get("updateRevision", "")
-        return {names.ROLLOUT_REQUEST: f"{verb} {revision} {format_time(time.time(), 'milliseconds')}"}
+async def _once_seen(client: "Client", namespace: str, name: str) -> "Overview":
+    from kthena.cli.overview import follow
 
-    return annotations
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_SEEN_WITHIN_SECONDS), aclosing(follow(client, namespace, name)) as overviews:
+            async for overview in overviews:
+                if overview.observed:
+                    return overview
+    raise UserError(f"the controller has not seen the last edit of {name}; is it running?")
 
 
-_simple_command("pause", "Suspend rollouts and recovery deletions.", "is paused", lambda _: {names.PAUSE: "true"})
-_simple_command("resume", "Undo a pause.", "is resumed", lambda _: {names.PAUSE: None})
-_simple_command("promote", "Move a staged rollout past its present wait.", "is asked to promote", _request("promote"))
-_simple_command("abort", "Roll a staged rollout back.", "is asked to abort", _request("abort"))
-_simple_command("retry", "Try a failed staged rollout again.", "is asked to retry", _request("retry"))
+async def _ask(verb: str, name: str, client: "Client", namespace: str) -> str:
+    # Until then the status names an earlier revision, or an earlier request would be overwritten unread.
+    overview = await _once_seen(client, namespace, name)
+    steering = overview.record.steering
+    if not steering:
+        raise UserError(f"cannot {verb} {name}: no plugin steers its rollouts; add progressive-rollout to spec.plugins")
+    if overview.record.invalid:
+        raise UserError(f"cannot {verb} {name} while its spec is invalid: {overview.failure}")
+    if verb not in (accepted := steering.get("accepts", ())):
+        where = overview.failure or steering.get("summary") or "no rollout is under way"
+        raise UserError(f"cannot {verb} {name}: {where}" + f". You can {' or '.join(accepted)} it" * bool(accepted))
+    request = f"{verb} {overview.record.update} {format_time(time.time(), 'milliseconds')}"
+    await client.patch(MODEL_SERVING, namespace, name, {"metadata": {"annotations": {names.ROLLOUT_REQUEST: request}}})
+    paused = overview.serving["metadata"].get("annotations", {}).get(names.PAUSE, "").lower() == "true"
+    return f"{name} is asked to {verb}" + f"; it is paused, so run `kthena rollout resume {name}` too" * paused
+
+
+def _request(verb: str, description: str) -> None:
+    @app.command(verb, help=description)
+    def command(
+        name: opt.Name,
+        namespace: opt.Namespace = None,
+        context: opt.KubeContext = None,
+        kubeconfig: opt.Kubeconfig = None,
+    ) -> None:
+        print(connected(partial(_ask, verb, name), kubeconfig, context, namespace))
+
+
+_switch("pause", "Suspend rollouts and recovery deletions.", "is paused", "true")
+_switch("resume", "Undo a pause.", "is resumed", None)
+_request("promote", "Skip the present stage's pause and checks. Its groups must still become ready.")
+_request("abort", "Roll a staged rollout back.")
+_request("retry", "Try a failed staged rollout again.")

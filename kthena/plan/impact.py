@@ -1,7 +1,7 @@
 """What an edit would do to a running ModelServing, found by rehearsing it."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kthena.api.names import Label
 from kthena.k8s.kinds import POD
@@ -15,6 +15,8 @@ from kthena.plugins.registry import Registry
 from kthena.render.identity import applied_plugins
 from kthena.render.meaning import template_meaning
 
+_NEVER = 1e9
+
 
 @dataclass
 class RoleImpact:
@@ -26,6 +28,12 @@ class RoleImpact:
     old_pods: list[Object] = field(default_factory=list)
     """An entry pod and a worker that are replaced, as they were and as they become."""
     new_pods: list[Object] = field(default_factory=list)
+
+    def show(self, old: Object, new: Object) -> None:
+        is_entry = Label.ENTRY in old["metadata"]["labels"]
+        if all((Label.ENTRY in seen["metadata"]["labels"]) != is_entry for seen in self.old_pods):
+            self.old_pods.append(old)
+            self.new_pods.append(new)
 
 
 @dataclass
@@ -49,7 +57,10 @@ def impact(
     old_roles = [role.name for role in before.spec.template.roles if role.replicas]
     serving, existing = [_serving(before, old_roles)], [len(before.groups)]
     stages: list[str] = []
-    for _ in rehearsal.plans():
+    for made in rehearsal.plans():
+        for call in made.calls:
+            # Every check passes here, so there is no need to play each of its repeats through a long pause.
+            rehearsal.memo.outcomes[call.id] = replace(rehearsal.memo.outcomes[call.id], at=rehearsal.now + _NEVER)
         situation = _look(rehearsal)
         serving.append(_serving(situation, old_roles))
         existing.append(sum(any(group.pods) for group in situation.groups))
@@ -68,14 +79,19 @@ def impact(
         role.removed += name not in new_uids
         if old_pod and new_pod and old_uids[name] != new_uids[name]:
             role.replaced += 1
-            if all((Label.ENTRY in seen["metadata"]["labels"]) != (Label.ENTRY in labels) for seen in role.old_pods):
-                role.old_pods.append(old_pod)
-                role.new_pods.append(new_pod)
+            role.show(old_pod, new_pod)
     for role in roles.values():
         # A staged rollout may leave the groups under other ordinals.
         moved = min(role.added, role.removed)
         role.replaced, role.added, role.removed = role.replaced + moved, role.added - moved, role.removed - moved
         role.reasons = _reasons(role.role, before, after) if role.replaced else []
+    if unshown := {role.role for role in roles.values() if role.replaced and not role.old_pods}:
+        # No name was used again, so compare with the pods of a fresh start, which have the old names.
+        fresh = rehearse(new, registry, new_others).created
+        for name, old_pod in old_pods.items():
+            role = roles[old_pod["metadata"]["labels"][Label.ROLE]]
+            if role.role in unshown and name not in new_uids and (POD, name) in fresh:
+                role.show(old_pod, fresh[POD, name])
     outage = min(serving) == 0 and serving[0] > 0
     return Impact(list(roles.values()), min(serving), max(existing), outage, list(dict.fromkeys(stages)))
 
@@ -115,4 +131,5 @@ def _reasons(role: str, before: Situation, after: Situation) -> list[str]:
         reasons += [f"plugin {name} changed" for name in edited] or ["the plugins' order changed"]
     if after.restart_times.get(role) != before.restart_times.get(role):
         reasons.append("a restart was asked for")
-    return reasons or ["its group is replaced as a whole; RoleRollingUpdate would spare it"]
+    steered = after.live.chain.implementing("steer_rollout")
+    return reasons or ["its group is replaced as a whole" + "; RoleRollingUpdate would spare it" * (not steered)]

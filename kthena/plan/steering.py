@@ -1,25 +1,31 @@
 """Lets a plugin say how many groups each revision has. The core still picks the groups, and keeps the invariants."""
 
+import math
 import typing
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
 
 from kthena.api import names
+from kthena.k8s.objects import Object, clone
 from kthena.plan import fleet
 from kthena.plan.actions import HookCall
 from kthena.plan.record import Teardown
 from kthena.plan.scaling import add_group, expendable_groups, put_in_order, revision_for_new_group
 from kthena.plan.situation import Situation
+from kthena.plan.status import _plugin_conditions
 from kthena.plan.units import Group
 from kthena.plugins import checks
 from kthena.plugins.checks import ContractError
 from kthena.plugins.contexts import ServingContext
 from kthena.plugins.links import HookError
+from kthena.plugins.results import CONDITION_NAME, Condition
 from kthena.plugins.steering import Check, Request, Rollout, Step
 
 # Often enough not to slow a stage, and kind to whatever the checks ask.
 CHECK_EVERY_SECONDS = 5
+# The record is one ConfigMap.
+_MAX_TEXT = 2000
 
 
 def steer(situation: Situation) -> bool:
@@ -33,7 +39,10 @@ def steer(situation: Situation) -> bool:
     fleet.protect(situation.groups, protected)
     ctx, rollout = situation.serving_context(), _rollout(situation, situation.budget.desired - protected)
     for link in links:
-        own = replace(rollout, state=old.steering["state"] if old.steering.get("plugin") == link.name else {})
+        # A copy, or a plugin that changes its state in place would seem to have changed nothing.
+        own = replace(
+            rollout, state=clone(old.steering.get("state", {}) if old.steering.get("plugin") == link.name else {})
+        )
         try:
             step = link.call("steer_rollout", lambda result: _checked(result, situation, rollout), rollout=own, ctx=ctx)
         except HookError as error:
@@ -44,15 +53,7 @@ def steer(situation: Situation) -> bool:
             continue
         situation.step = step
         situation.conditions += step.conditions
-        stored = {
-            "state": step.state,
-            "keep": list(step.keep),
-            "check": step.check,
-            "summary": step.summary,
-            "deadline": step.deadline,
-        }
-        failure = next((f"{each.reason}: {each.message}" for each in step.conditions if each.status is False), None)
-        record.steering = {"plugin": link.name, "failure": failure, **stored}
+        record.steering = _stored(link.name, step)
         situation.waits_until(step.wake_at or 0)
         _ask_for_checks(situation, step, ctx)
         if step.counts is None:
@@ -62,7 +63,24 @@ def steer(situation: Situation) -> bool:
     return _leave_to_core(situation)
 
 
+def _stored(plugin: str, step: Step) -> Object:
+    failures = (f"{each.reason}: {each.message}"[:_MAX_TEXT] for each in step.conditions if each.status is False)
+    waits = (str(each.message)[:_MAX_TEXT] for each in step.conditions if each.status is None)
+    return {
+        "plugin": plugin,
+        "state": step.state,
+        "keep": list(step.keep),
+        "check": step.check,
+        "accepts": [request for request in typing.get_args(Request) if request in step.accepts],
+        "summary": step.summary[:_MAX_TEXT],
+        "deadline": step.deadline,
+        "failure": next(failures, None),
+        "waiting": next(waits, None),
+    }
+
+
 def _leave_to_core(situation: Situation) -> bool:
+    put_in_order(situation)
     for group in situation.groups:
         group.draining, group.drained_at = False, None
     return False
@@ -82,19 +100,44 @@ def _rollout(situation: Situation, replicas: int) -> Rollout:
     return Rollout(
         replicas=replicas,
         revisions=tuple(revision.label for revision in ranked if catalog.blueprint(revision.label, report=False)),
+        outdated=frozenset(
+            group.revision
+            for group in situation.groups
+            if group.outdated and not group.current and group.revision != situation.update
+        ),
         current_revision=situation.current_revision,
         paused=not situation.may_roll,
         request=typing.cast(Request, verb) if is_new and verb in typing.get_args(Request) else None,
         state={},
+        conditions=_shown_conditions(situation),
         checks=tuple(verdicts),
         now=situation.now,
     )
 
 
+def _shown_conditions(situation: Situation) -> tuple[Condition, ...]:
+    status = situation.old_status
+    shown = (status.get("conditions") or ()) if status.get("updateRevision") == situation.update else ()
+    return tuple(
+        Condition(each["type"], {"True": True, "False": False}.get(each["status"]), each["reason"], each["message"])
+        for each in shown
+        if CONDITION_NAME.fullmatch(each["type"])
+    )
+
+
 def _checked(result: object, situation: Situation, rollout: Rollout) -> Step | None:
     step = checks.step(result)
+    if step is None:
+        return None
+    _plugin_conditions(step.conditions)
+    if not (step.deadline is None or (isinstance(step.deadline, int | float) and math.isfinite(step.deadline))):
+        raise ContractError("gave a deadline that is not a number")
+    if not isinstance(step.check, str | None):
+        raise ContractError("gave a check that is not a string")
+    if unknown := [request for request in step.accepts if request not in typing.get_args(Request)]:
+        raise ContractError(f"accepts {unknown[0]!r}, which is not one of {', '.join(typing.get_args(Request))}")
     running = [group.revision for group in situation.staying if not group.protected]
-    counts = (step and step.counts) or {}
+    counts = step.counts or {}
     for revision, wanted in counts.items():
         if wanted > running.count(revision) and revision not in rollout.revisions:
             raise ContractError(f"asked for groups of {revision!r}, which is not a revision that can be rendered")
@@ -122,21 +165,21 @@ def _follow(situation: Situation, step: Step, counts: Mapping[str, int], protect
         group.surge = False
     short = protected - sum(group.protected for group in groups)
     for ordinal in list(islice(fleet.free_ordinals(groups), short)):
-        add_group(situation, ordinal, revision_for_new_group(situation, 0))
+        add_group(situation, ordinal, _revision_to_protect(situation, counts))
     fleet.protect(groups, protected)
     steered = [group for group in situation.staying if not group.protected]
     excess = len(steered) + protected - situation.budget.desired
     victims: list[Group] = []
     for revision in dict.fromkeys(group.revision for group in steered):
-        members = [group for group in steered if group.revision == revision]
-        victims += expendable_groups(situation, members, counts.get(revision, 0))
+        victims += _surplus(situation, [each for each in steered if each.revision == revision], counts.get(revision, 0))
     wanted = [
         revision
         for revision, count in counts.items()
         for _ in range(count - sum(group.revision == revision for group in steered))
         if revision != situation.update or situation.may_update
     ]
-    if not situation.may_roll:
+    backs_out = all(group.revision == situation.update for group in victims)
+    if situation.paused or not (situation.may_update or backs_out):
         victims, wanted = victims[: max(0, excess)], wanted[: max(0, -excess)]
     doomed = set(victims)
     for group in steered:
@@ -149,6 +192,20 @@ def _follow(situation: Situation, step: Step, counts: Mapping[str, int], protect
     for revision, ordinal in zip(wanted, fleet.free_ordinals(groups, first), strict=False):
         add_group(situation, ordinal, revision)
     put_in_order(situation)
+
+
+def _revision_to_protect(situation: Situation, counts: Mapping[str, int]) -> str:
+    """With no old group left to go by, a step that has left the update revision says which one is wanted."""
+    revision = revision_for_new_group(situation, 0)
+    if revision != situation.update or revision in counts:
+        return revision
+    return next((each for each in counts if situation.catalog.blueprint(each, report=False)), revision)
+
+
+def _surplus(situation: Situation, groups: list[Group], keep: int) -> list[Group]:
+    """One that has failed meanwhile goes in place of one that is draining."""
+    ready, unready = [each for each in groups if each.ready], [each for each in groups if not each.ready]
+    return expendable_groups(situation, unready, max(0, keep - len(ready))) + expendable_groups(situation, ready, keep)
 
 
 def _drain(situation: Situation, group: Group, seconds: float) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 from kthena.plugins.results import Condition
 
@@ -25,13 +25,18 @@ class Rollout:
     """The groups to place: `spec.replicas`, less those that the partition protects."""
     revisions: tuple[str, ...]
     """The revisions that groups can be made from, newest first."""
+    outdated: frozenset[str]
+    """The running revisions whose pods are known to differ from the update revision's. Others need no replacing."""
     current_revision: str
     paused: bool
-    """The user paused it, or the API server refuses the new pods. The core then only moves toward `replicas`."""
+    """The user paused it, and the core only moves toward `replicas`. Or the API server refuses the new pods, and the
+    core also lets a step back out of the update revision."""
     request: Request | None
     """What `kthena rollout promote|abort|retry` asked for. It is passed until a step has been stored."""
     state: Mapping[str, Any]
     """The `state` of this plugin's last step. Empty at first, and if the controller's record was lost."""
+    conditions: tuple[Condition, ...]
+    """The status's conditions, if they are about this update revision. They outlive a lost record."""
     checks: tuple[Check, ...]
     """One for each `check_rollout` plugin in the chain, for the last step's `check`. Undecided until it answers."""
     now: float
@@ -58,11 +63,14 @@ class Step:
     """Revisions to keep although no group runs them."""
     check: str | None = None
     """Asks the chain's `check_rollout` hooks for verdicts. A new value discards the old verdicts."""
+    accepts: Sequence[str] = get_args(Request)
+    """The requests that would do something now. `kthena rollout` refuses the others."""
     wake_at: float | None = None
     """When to be called again even if nothing changes."""
     summary: str = ""
-    """One line for `kthena rollout status` and `kthena diff`. Stored like `state`."""
+    """The present stage in one line. `kthena rollout status` shows it, and `kthena diff` lists each one once."""
     deadline: float | None = None
-    """When the present stage runs out of time, for `kthena rollout status`."""
+    """When the present wait runs out, for `kthena rollout status`."""
     conditions: Sequence[Condition] = ()
-    """Added to the status. One that is False means that the rollout has failed, and is a Warning event too."""
+    """Added to the status. One that is False means that the rollout has failed, and is a Warning event too. One
+    that is Unknown says what it waits for."""

@@ -1,0 +1,234 @@
+"""Takes a rollout from stage to stage: when one is over, when it has failed, and what follows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import ceil
+
+from kthena import Condition, GroupState, Rollout, Step, percentages
+from plugins_builtin.progressive_rollout.config import Config
+from plugins_builtin.progressive_rollout.fleet import Fleet
+from plugins_builtin.progressive_rollout.state import Stage, State, Stopwatch
+
+CONDITION = "RolledOut"
+# The state has a size limit, and a check or a scheduler may say a lot.
+_MAX_FAILURE = 1000
+
+
+class Pilot:
+    """Serves one call of the hook."""
+
+    def __init__(self, config: Config, rollout: Rollout, groups: Sequence[GroupState], update: str) -> None:
+        self._config, self._rollout, self._groups, self._update = config, rollout, groups, update
+        self._state = State.load(rollout.state)
+
+    def step(self) -> Step:
+        self._follow_spec()
+        self._obey()
+        step = self._decide()
+        return replace(
+            step,
+            drain_seconds=self._config.drain_seconds,
+            state=self._state.model_dump(exclude_defaults=True),
+            keep=[self._state.stable] if self._state.stable else [],
+        )
+
+    @property
+    def _stable(self) -> str | None:
+        return self._state.stable if self._state.stable in self._rollout.revisions else None
+
+    @property
+    def _can_roll_back(self) -> bool:
+        return self._stable not in (None, self._update)
+
+    def _fleet(self, goal: str) -> Fleet:
+        return Fleet(
+            self._groups,
+            goal,
+            replicas=self._rollout.replicas,
+            step_percent=self._config.step_percent,
+            grows_first=self._config.strategy == "availability",
+            newest_first=self._rollout.revisions,
+            stable=self._stable,
+        )
+
+    def _has_work(self) -> bool:
+        old = self._fleet(self._update).old
+        return self._rollout.replicas > 0 and any(group.revision in self._rollout.outdated for group in old)
+
+    def _follow_spec(self) -> None:
+        before = self._state
+        if before.revision != self._update:
+            self._state = State(revision=self._update, stable=before.stable)
+        state = self._state
+        # With no edit, it is a lowered partition that has brought more groups into the rollout.
+        widened = before is state and state.stable == self._update and not (state.stage or state.failure)
+        if (not state.stable or widened) and self._has_work():
+            state.stable = self._rollout.current_revision
+        for shown in () if before.revision else self._rollout.conditions:
+            # The state was lost. Trying a failed revision again would cost groups.
+            if shown.type == CONDITION and shown.status is False:
+                state.failure, state.rolled_back = shown.message.partition(": ")[2], shown.reason != "Held"
+
+    def _obey(self) -> None:
+        state, request = self._state, self._rollout.request
+        if request not in self._accepted():
+            return
+        if request == "abort":
+            state.failure = state.failure or "it was aborted"
+            state.stage, state.rolled_back = None, True
+            return
+        if state.rolled_back:
+            state.stage = None
+        elif state.stage and state.failure:
+            state.stage.unready, state.stage.healthy, state.stage.checking = Stopwatch(), Stopwatch(), Stopwatch()
+        state.failure, state.rolled_back = "", False
+        if state.stage:
+            state.stage.promoted = request == "promote"
+
+    def _accepted(self) -> list[str]:
+        state = self._state
+        under_way = bool(state.stage) and not state.rolled_back
+        possible = {"promote": under_way, "abort": under_way and self._can_roll_back, "retry": bool(state.failure)}
+        return [request for request, holds in possible.items() if holds]
+
+    def _decide(self) -> Step:
+        state = self._state
+        if state.failure:
+            if not state.rolled_back and self._config.on_timeout == "Rollback" and self._can_roll_back:
+                state.stage, state.rolled_back = None, True
+            return self._roll_back() if state.rolled_back and self._can_roll_back else self._hold()
+        fleet = self._fleet(self._update)
+        if not fleet.replicas:
+            state.stage = None
+        elif state.stage is None and self._has_work():
+            state.stage = _open(fleet, after=None)
+        return self._roll_out(fleet, state.stage) if state.stage else self._rest(fleet)
+
+    def _rest(self, fleet: Fleet) -> Step:
+        if fleet.available:
+            self._state.stable = self._update
+        return Step(accepts=(), conditions=[Condition(CONDITION, True, "Complete")])
+
+    def _roll_out(self, fleet: Fleet, stage: Stage) -> Step:
+        config, rollout = self._config, self._rollout
+        target = fleet.scaled(stage.target, stage.out_of)
+        if rollout.paused:
+            _stop_clocks(stage, rollout.now)
+            paused = Condition(CONDITION, None, "Paused", "the stage's clock is stopped")
+            return self._staged(fleet, stage, _halt(fleet, stage), paused)
+        # The last stage has no next one to protect, so it waits only where checks need something to judge.
+        gated = not (stage.promoted or fleet.returning) and (target < fleet.replicas or bool(rollout.checks))
+        ready = fleet.available >= target
+        judged = gated and (ready or stage.healthy.since is not None)
+        for check in rollout.checks if judged else ():
+            if check.passed is False:
+                return self._fail(f"stage {stage.number} failed a check: {check.message or 'it gave no reason'}")
+        undecided = [check for check in rollout.checks if judged and not check.passed]
+        stage.cleared = stage.cleared or (ready and not undecided)
+        counts = fleet.toward(target, cleared=stage.cleared)
+        self._keep_time(fleet, stage, target, counts[fleet.goal])
+        pause_ends = stage.healthy.reaches(config.pause_seconds) if gated else None
+        pausing = pause_ends is not None and rollout.now < pause_ends
+        stage.checking.run(ready and bool(undecided) and not pausing, rollout.now)
+
+        deadline = None
+        if stage.checking.since is not None:
+            reason, waiting = "Checking", f"a check is undecided: {undecided[0].message or 'it gave no reason'}"
+            deadline = stage.checking.reaches(config.stage_timeout_seconds)
+        elif not fleet.has_reached(target):
+            reason, waiting = "Progressing", _obstacle(fleet, target)
+            deadline = stage.unready.reaches(config.stage_timeout_seconds)
+        elif pausing:
+            reason, waiting = "Pausing", f"the stage must stay healthy for {config.pause_seconds:g} s"
+        elif target < fleet.replicas:
+            self._state.stage = _open(fleet, after=stage)
+            return self._decide()
+        else:
+            self._state.stage = None
+            return self._rest(fleet)
+        if deadline is not None and deadline <= rollout.now:
+            return self._fail(f"stage {stage.number} timed out after {config.stage_timeout_seconds:g} s: {waiting}")
+        deadline = pause_ends if reason == "Pausing" else deadline
+        step = self._staged(fleet, stage, counts, Condition(CONDITION, None, reason, waiting))
+        return replace(step, check=str(stage.number) if judged else None, wake_at=deadline, deadline=deadline)
+
+    def _keep_time(self, fleet: Fleet, stage: Stage, target: int, asked: int) -> None:
+        now, ready = self._rollout.now, fleet.available >= target
+        # New groups get the whole timeout, however long they had to wait for room or for the controller.
+        if asked > max(stage.created, len(fleet.new)) or not (fleet.new or fleet.old or fleet.leaving):
+            stage.unready = Stopwatch()
+        stage.replicas, stage.created = fleet.replicas, target if ready else max(stage.created, asked)
+        stage.unready.run(not ready and not any(group.draining for group in fleet.old), now)
+        if fleet.has_reached(target) or (stage.proven and fleet.available >= min(stage.proven, target)):
+            stage.proven = min(fleet.available, target)
+            stage.healthy.run(True, now)
+        else:
+            stage.healthy = Stopwatch()
+
+    def _fail(self, why: str) -> Step:
+        self._state.failure = why[:_MAX_FAILURE]
+        return self._decide()
+
+    def _hold(self) -> Step:
+        state, fleet = self._state, self._fleet(self._update)
+        stage = state.stage = state.stage or _open(fleet, after=None)
+        _stop_clocks(stage, self._rollout.now)
+        because = "" if self._can_roll_back else ", with no revision to go back to"
+        held = Condition(CONDITION, False, "Held", f"revision {self._update} is held{because}: {state.failure}")
+        return self._staged(fleet, stage, _halt(fleet, stage), held)
+
+    def _roll_back(self) -> Step:
+        state = self._state
+        fleet, stage = self._fleet(state.stable), state.stage
+        over = stage is None or fleet.has_reached(fleet.scaled(stage.target, stage.out_of))
+        if over:
+            stage = state.stage = _open(fleet, after=stage) if fleet.old else None
+        reason, verb = ("RollingBack", "is being") if stage else ("RolledBack", "was")
+        message = f"revision {self._update} {verb} rolled back to {state.stable}: {state.failure}"
+        target = fleet.scaled(stage.target, stage.out_of) if stage else fleet.replicas
+        return self._staged(fleet, stage, fleet.toward(target), Condition(CONDITION, False, reason, message))
+
+    def _staged(self, fleet: Fleet, stage: Stage | None, counts: dict[str, int], condition: Condition) -> Step:
+        return Step(
+            counts=counts,
+            max_unavailable=0 if fleet.grows_first or stage is None else fleet.step,
+            accepts=self._accepted(),
+            summary=self._summary(fleet, stage) if stage and fleet.replicas else "",
+            conditions=[condition],
+        )
+
+    def _summary(self, fleet: Fleet, stage: Stage) -> str:
+        target = fleet.scaled(stage.target, stage.out_of)
+        stages = stage.number + ceil((fleet.replicas - target) / fleet.step)
+        protected = [group.revision for group in self._groups if group.protected]
+        moved, total = target + protected.count(fleet.goal), fleet.replicas + len(protected)
+        share = percentages({"rest": total - moved, "goal": moved})["goal"]
+        what = "stage" if fleet.goal == self._update else "rollback stage"
+        return f"{what} {stage.number} of {stages}: {moved} of {total} groups ({share}%) on {fleet.goal}"
+
+
+def _open(fleet: Fleet, after: Stage | None) -> Stage:
+    number = after.number + 1 if after else 1
+    return Stage(number=number, target=fleet.next_target(), out_of=max(1, fleet.replicas), replicas=fleet.replicas)
+
+
+def _halt(fleet: Fleet, stage: Stage) -> dict[str, int]:
+    stage.replicas = max(stage.replicas, fleet.replicas)
+    return fleet.halted(fleet.scaled(stage.target, stage.out_of), scaled_down=fleet.replicas < stage.replicas)
+
+
+def _stop_clocks(stage: Stage, now: float) -> None:
+    for clock in (stage.unready, stage.healthy, stage.checking):
+        clock.run(False, now)
+
+
+def _obstacle(fleet: Fleet, target: int) -> str:
+    unready = [group for group in fleet.new if not group.available] if fleet.available < target else []
+    for group in sorted(unready, key=lambda group: not group.cause):
+        return f"group {group.name} is not ready" + (f": {group.cause}" if group.cause else "")
+    for group in fleet.leaving:
+        return f"group {group.name} is still terminating"
+    for group in fleet.old:
+        if group.draining:
+            return f"group {group.name} is draining"
+    return "groups are being moved"
