@@ -47,8 +47,8 @@ class Report:
         standing = [group for group in situation.groups if group.teardown is None]
         self._standing = standing
         self._causes = [
-            pod.cause for group in standing for each in group.replicas if not each.ready and each.teardown is None
-            for _, pod in sorted(each.pods.items()) if pod.cause
+            cause for group in standing for each in group.replicas if not each.ready and each.teardown is None
+            for cause in each.causes
         ]  # fmt: skip
         self._available = Counter(each.role for group in standing for each in group.replicas if each.available)
         self._track_progress()

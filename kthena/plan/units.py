@@ -55,8 +55,15 @@ class Replica(Unit):
         return not self.missing and not any(pod.terminating for pod in self.pods.values())
 
     @property
+    def causes(self) -> Iterator[Trouble]:
+        """A restart that a pod has recovered from is no cause."""
+        for _, pod in sorted(self.pods.items()):
+            if pod.cause and (pod.down or pod.finished or (pod.uid, pod.restarts) not in self.health.forgiven):
+                yield pod.cause
+
+    @property
     def cause(self) -> Trouble | None:
-        return next((pod.cause for _, pod in sorted(self.pods.items()) if pod.cause), None)
+        return next(self.causes, None)
 
     def start_over(self, revision: str) -> None:
         self.revision, self.teardown, self.whole = revision, None, False

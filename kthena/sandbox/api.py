@@ -86,11 +86,13 @@ class Api:
         self.run(self.client.delete(kind, namespace, name, **options))
 
 
-def wait_for(condition: Callable[[], _T | None], what: str = "the condition", timeout: float = 30) -> _T:
+def wait_for(
+    condition: Callable[[], _T | None], what: str = "the condition", timeout: float = 30, every: float = 0.02
+) -> _T:
     """Polls until the condition gives something true, and returns that."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout:g} s for {what}")
-        time.sleep(0.05)
+        time.sleep(every)
     return result

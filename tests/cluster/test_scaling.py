@@ -3,8 +3,8 @@
 import subprocess
 
 from kthena import MODEL_SERVING, Label
-from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD, Kind
-from tests.support.site import POD_GROUP, SERVICE
+from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
+from tests.support.site import POD_GROUP, QUOTA, SERVICE
 from tests.support.specs import role, serving, template
 
 COST = "controller.kubernetes.io/pod-deletion-cost"
@@ -198,11 +198,7 @@ def test_a_settled_model_serving_causes_no_request_when_its_pods_are_touched(sit
 
 
 def test_a_quota_refusal_is_reported_cheaply_and_the_unit_is_completed_in_place(site):
-    quota = Kind("v1", "ResourceQuota", "resourcequotas")
-    site.apply(
-        {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "pods"}, "spec": {"hard": {"pods": "1"}}}
-    )
-    site.until(lambda: site.get(quota, "pods").get("status"), "the quota to be counted")
+    site.limit_pods(1)
 
     site.apply(serving(role(workers=2), replicas=20))
 
@@ -210,7 +206,7 @@ def test_a_quota_refusal_is_reported_cheaply_and_the_unit_is_completed_in_place(
     assert "llm-0-server-0-" in message and "exceeded quota" in message
     assert sum(each["responseStatus"]["code"] == 403 for each in site.requests()) < 15
     first = site.uids()
-    site.delete(quota, "pods")
+    site.delete(QUOTA, "pods")
     site.scale(2)
     site.available()
     assert len(first) == 1 and first.items() <= site.uids().items()

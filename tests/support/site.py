@@ -10,7 +10,7 @@ from kthena.api.crd import crd
 from kthena.k8s.kinds import CONFIG_MAP, CRD, EVENT, POD
 from kthena.kube.client import ApiError
 from kthena.plan.record import annotations_digest, decode
-from kthena.sandbox.nodes import running_status
+from kthena.sandbox.nodes import running_status, waiting_status
 from kthena.sandbox.processes import kthena_command
 from kthena.testing import wait_for
 from tests.support.history import PodHistory
@@ -18,6 +18,7 @@ from tests.support.plugins import FLAGS
 from tests.support.specs import serving
 
 SERVICE = Kind("v1", "Service", "services")
+QUOTA = Kind("v1", "ResourceQuota", "resourcequotas")
 POD_GROUP = Kind("scheduling.volcano.sh/v1beta1", "PodGroup", "podgroups")
 
 
@@ -136,9 +137,9 @@ class Site:
             self.annotate(f"{names.PREFIX}test-marker", value, name)
             self.seen(name)
 
-    def until(self, condition, what="the condition", name="llm", timeout=30):
+    def until(self, condition, what="the condition", name="llm", timeout=30, every=0.02):
         try:
-            return wait_for(condition, what, timeout)
+            return wait_for(condition, what, timeout, every)
         except TimeoutError as error:
             log = self.box.controller.output()[-3000:] if self.box.controller else ""
             state = f"status: {(self.get(name=name) or {}).get('status')}\npods: {self.images(name)}\nlog: {log}"
@@ -169,20 +170,31 @@ class Site:
         """Replaces the status, as a kubelet does."""
         self.patch(POD, pod, [{"op": "replace", "path": "/status", "value": status}], "status")
 
-    def set_ready(self, pod, ready=True):
-        bound = self.until(
+    def bound(self, pod):
+        return self.until(
             lambda: (found := self.get(POD, pod)) and found["spec"].get("nodeName") and found, f"{pod} to be bound"
         )
-        self.set_status(pod, running_status(bound, ready=ready))
+
+    def set_ready(self, pod, ready=True):
+        self.set_status(pod, running_status(self.bound(pod), ready=ready))
+
+    def waiting(self, pod, reason):
+        return waiting_status(self.bound(pod), reason)
+
+    def limit_pods(self, count):
+        self.apply(
+            {"apiVersion": "v1", "kind": QUOTA.kind, "metadata": {"name": "pods"}, "spec": {"hard": {"pods": count}}}
+        )
+        self.until(lambda: self.get(QUOTA, "pods").get("status", {}).get("hard") == {"pods": str(count)}, "the quota")
 
     def crash(self, pod, **how):
         self.box.crash(pod, self.namespace, **how)
 
     # The controller and the cluster. These are put back when the test ends.
 
-    def start_controller(self, *flags):
+    def start_controller(self, *flags, wait=True):
         self._restore_controller()
-        return self.box.start_controller(*FLAGS, *flags)
+        return self.box.start_controller(*FLAGS, *flags, wait=wait)
 
     def stop_controller(self, *, kill=False):
         self._restore_controller()
@@ -231,6 +243,9 @@ class Site:
             for each in self.box.controller_requests()
             if each.get("objectRef", {}).get("namespace") == self.namespace
         ]
+
+    def count(self, verb, kind):
+        return sum((each["verb"], each["objectRef"]["resource"]) == (verb, kind.plural) for each in self.requests())
 
     def requests_after_touching_pods(self, name="llm"):
         """What a settled ModelServing costs when its pods change in a way that does not matter."""
