@@ -1,27 +1,46 @@
 """Renders a manifest through its chain with the controller's own code, and checks what plugins promise."""
 
+import inspect
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from kthena.api import names
 from kthena.api.documents import Document
 from kthena.api.manifests import Manifests, read_manifests
 from kthena.api.pod_schema import pod_spec_problems
 from kthena.api.problems import UserError
-from kthena.k8s.kinds import Kind
-from kthena.k8s.objects import Object, clone, differences, format_path
+from kthena.k8s.kinds import POD, Kind
+from kthena.k8s.objects import Object, clone, differences, find_condition, format_path
+from kthena.k8s.quantity import parse_quantity, same_quantity
 from kthena.plan import preview
+from kthena.plan.memo import Memo
+from kthena.plan.observed import Observed
+from kthena.plan.planner import survey
+from kthena.plan.rehearsal import Rehearsal, Snapshot
+from kthena.plan.situation import Situation
+from kthena.plugins import checks
 from kthena.plugins.base import Plugin
 from kthena.plugins.cluster import StaticSource
+from kthena.plugins.links import Link
 from kthena.plugins.operator import OperatorChoices
 from kthena.plugins.registry import Registry
+from kthena.plugins.steering import Check
+from kthena.render.blueprint import Blueprint
 
 Manifest = Object | str | os.PathLike[str]
 Plugins = Mapping[str, type[Plugin]]
-_LABEL_VALUE = re.compile(r"([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?")
+_T = TypeVar("_T")
+
+_NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+_DNS_LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
+_LABEL_VALUE = re.compile(f"({_NAME})?")
+_KEY = re.compile(rf"({_DNS_LABEL}(\.{_DNS_LABEL})*/)?{_NAME}")
+_MAX_FAULTS = 20
 
 
 class Rejected(AssertionError):
@@ -30,10 +49,13 @@ class Rejected(AssertionError):
 
 @dataclass(frozen=True)
 class Rendered:
-    """What exists once the ModelServing has come up."""
+    """What exists once the ModelServing has come up. Its methods also call the hooks that a bring-up does not."""
 
     objects: list[Object]
     status: Object
+    _rehearsal: Rehearsal = field(repr=False, compare=False)
+    _others: list[Object] = field(repr=False, compare=False)
+    _absent: tuple[Kind, ...] = field(repr=False, compare=False)
 
     @property
     def pods(self) -> list[Object]:
@@ -47,6 +69,74 @@ class Rendered:
         if name not in found:
             raise AssertionError(f"no {kind} {name!r} was rendered, only: {', '.join(found) or 'none'}")
         return found[name]
+
+    def condition(self, condition_type: str) -> Object | None:
+        return find_condition({"status": self.status}, condition_type)
+
+    def run_ready_hooks(self, pod: str, *, ip: str) -> None:
+        """Really calls `on_pod_ready`, in chain order, as if the pod were at that address. Raises `Rejected`."""
+        self.get("Pod", pod)
+        situation, blueprint = self._survey()
+        body, place = self._rehearsal.world.body(POD, pod), names.parse_pod_name(situation.serving.name, pod)
+        assert place is not None
+        body["status"]["podIP"] = ip
+        ctx = blueprint.pod_context(situation.recall.cluster(), *place)
+        for _, link in blueprint.chain.ready_hooks(ctx.role_name, entry=ctx.is_entry):
+            _call(link, "on_pod_ready", lambda _: None, pod=clone(body), ctx=ctx)
+
+    def deletion_costs(self, nodes: Mapping[str, str] | None = None) -> dict[str, int]:
+        """The chain's score for each group, by name. `nodes` maps pod names to the nodes that they are on."""
+        for pod in nodes or ():
+            self.get("Pod", pod)
+        situation, blueprint = self._survey(nodes)
+        with _as_rejection():
+            return {
+                situation.group_name(group): blueprint.chain.deletion_cost(
+                    [pod.body for pod in group.pods], blueprint.group_context(situation.recall.cluster(), group.ordinal)
+                )
+                for group in situation.groups
+            }
+
+    def run_rollout_checks(self) -> list[Check]:
+        """Really calls each `check_rollout`, for the rendered revision. Raises `Rejected`."""
+        situation, blueprint = self._survey()
+        return [
+            _call(link, "check_rollout", checks.check, revision=situation.update, ctx=situation.serving_context())
+            for link in blueprint.chain.implementing("check_rollout")
+        ]
+
+    def _survey(self, nodes: Mapping[str, str] | None = None) -> tuple[Situation, Blueprint]:
+        rehearsal, world = self._rehearsal, Snapshot(self._others, self._absent)
+        world.owned = rehearsal.world.owned
+        for view in rehearsal.world.pods():
+            pod = view.body
+            if nodes and view.name in nodes:
+                pod["spec"]["nodeName"] = nodes[view.name]
+            world.put(POD, pod)
+        situation = survey(Observed(rehearsal.serving, world), Memo(rehearsal.memo.builder.registry), rehearsal.now)
+        blueprint = situation.catalog.blueprint(situation.update)
+        assert blueprint is not None
+        return situation, blueprint
+
+
+def _call(link: Link, hook: str, check: Callable[[Any], _T], **arguments: Any) -> _T:
+    # pytest imports this module at every start, and asyncio is slow to import.
+    import asyncio
+
+    async def awaited(result: Awaitable[Any]) -> Any:
+        return await result
+
+    with _as_rejection(), link.guard(hook):
+        result = link.start(hook, **arguments)
+        return check(asyncio.run(awaited(result)) if inspect.isawaitable(result) else result)
+
+
+@contextmanager
+def _as_rejection() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise Rejected(str(error)) from error
 
 
 def render(
@@ -62,17 +152,17 @@ def render(
     `manifest` is a dict, YAML text or a path. `plugins` adds classes that are not installed. `objects` are there for
     hooks to read, `absent` kinds are not served, and `settings` is what a `--plugin-settings` file would hold.
     """
-    try:
+    with _as_rejection():
         choices = {name: OperatorChoices.model_validate(choice) for name, choice in (settings or {}).items()}
         registry, manifests, absent = Registry(plugins, choices=choices), _read(manifest), tuple(absent)
+        if len(manifests.servings) > 1:
+            raise UserError(f"the manifest holds {len(manifests.servings)} ModelServings; render one at a time")
         document, others = manifests.servings[0], [*manifests.others, *objects]
         problems = preview.check(document.value, registry, StaticSource(others, absent))
         if errors := [*manifests.errors, *manifests.located(document, problems)]:
             raise UserError("\n".join(errors))
         rehearsal = preview.rehearse(document.value, registry, others, absent)
-    except UserError as error:
-        raise Rejected(str(error)) from error
-    return Rendered(preview.rendered_objects(rehearsal), rehearsal.serving["status"])
+    return Rendered(preview.rendered_objects(rehearsal), rehearsal.serving["status"], rehearsal, others, absent)
 
 
 def _read(manifest: Manifest) -> Manifests:
@@ -91,50 +181,86 @@ def check_contract(
     absent: Iterable[Kind] = (),
     settings: Mapping[str, Any] | None = None,
 ) -> Rendered:
-    """Renders as `render` does, and asserts that the chain is deterministic, keeps identity and yields valid pods."""
+    """Renders as `render` does, and asserts that the chain is deterministic, keeps identity and yields valid pods.
+
+    It renders twice in one process, so it misses what changes only slowly or between processes: the date, the
+    environment, a set's order. Its pod checks are the common ones; only an API server has them all.
+    """
     objects, absent = list(objects), list(absent)
     first, second = (render(manifest, plugins, objects=objects, absent=absent, settings=settings) for _ in range(2))
-    faults = [
-        f"not deterministic: {one['kind']} {one['metadata']['name']} {format_path(path)} was {old!r}, then {new!r}"
-        for one, other in zip(first.objects, second.objects, strict=False)
-        for path, old, new in differences(one, other)
-    ]
-    if len(first.objects) != len(second.objects):
-        faults.append(f"not deterministic: {len(first.objects)} objects, then {len(second.objects)}")
+    faults = list(_changes(first, second))
     if not first.pods:
         faults.append("the manifest makes no pod, so nothing was checked")
     faults += [f"invalid pod {pod['metadata']['name']}: {fault}" for pod in first.pods for fault in _pod_faults(pod)]
     if faults:
-        raise AssertionError("\n".join(faults[:20]))
+        raise AssertionError("\n".join(faults[:_MAX_FAULTS]))
     return first
 
 
+def _changes(first: Rendered, second: Rendered) -> Iterator[str]:
+    before, after = (
+        {f"{obj['kind']} {obj['metadata']['name']}": obj for obj in each.objects}
+        | {"the deletion cost of": each.deletion_costs()}
+        for each in (first, second)
+    )
+    for what in before | after:
+        if what not in before or what not in after:
+            yield f"not deterministic: {what} was made in only one of two runs"
+            continue
+        for path, old, new in differences(before[what], after[what]):
+            yield f"not deterministic: {what} {format_path(path)} was {old!r}, then {new!r}"
+
+
 def _pod_faults(pod: Object) -> Iterator[str]:
-    spec, metadata = pod["spec"], pod["metadata"]
-    mistyped = pod_spec_problems(spec, ("spec",))
-    yield from map(str, mistyped)
-    for key, value in metadata["labels"].items():
-        if not (isinstance(value, str) and _LABEL_VALUE.fullmatch(value)):
-            yield f"metadata.labels.{key}: {value!r} is not a label value"
-    for key, value in metadata.get("annotations", {}).items():
-        if not isinstance(value, str):
-            yield f"metadata.annotations.{key}: must be a string"
-    if mistyped:
+    yield from _metadata_faults(pod["metadata"])
+    spec = pod["spec"]
+    if mistyped := pod_spec_problems(spec, ("spec",)):
+        yield from map(str, mistyped)
         return
-    containers = [*spec.get("initContainers", ()), *spec["containers"]]
-    volumes = [volume.get("name") for volume in spec.get("volumes", ())]
-    yield from _repeats("volume", volumes)
-    yield from _repeats("container", [container.get("name") for container in containers])
+    containers = [*(spec.get("initContainers") or ()), *spec["containers"]]
+    volumes = [volume.get("name") for volume in spec.get("volumes") or ()]
+    yield from _name_faults("volume", volumes)
+    yield from _name_faults("container", [container.get("name") for container in containers])
     for container in containers:
-        mounts = container.get("volumeMounts", ())
-        yield from _repeats("mount path", [mount.get("mountPath") for mount in mounts])
-        yield from (f"a container has no {key}" for key in ("name", "image") if not container.get(key))
-        yield from (
-            f"the volume {mount.get('name')!r} is mounted but not defined"
-            for mount in mounts
-            if mount.get("name") not in volumes
-        )
+        yield from (f"container {container.get('name')!r} {fault}" for fault in _container_faults(container, volumes))
 
 
-def _repeats(what: str, names: list[Any]) -> Iterator[str]:
-    return (f"the {what} {name!r} is used twice" for name in dict.fromkeys(names) if names.count(name) > 1)
+def _metadata_faults(metadata: Object) -> Iterator[str]:
+    for kind in ("labels", "annotations"):
+        for key, value in (metadata.get(kind) or {}).items():
+            if not _KEY.fullmatch(key.lower() if kind == "annotations" else key):
+                yield f"metadata.{kind}: {key!r} is not a valid key"
+            if not isinstance(value, str):
+                yield f"metadata.{kind}.{key}: must be a string"
+            elif kind == "labels" and not _LABEL_VALUE.fullmatch(value):
+                yield f"metadata.labels.{key}: {value!r} is not a label value"
+
+
+def _name_faults(what: str, found: list[Any]) -> Iterator[str]:
+    for name in dict.fromkeys(found):
+        if not re.fullmatch(_DNS_LABEL, name or ""):
+            yield f"the {what} name {name!r} is not 1 to 63 of a-z, 0-9 and inner '-'"
+        elif found.count(name) > 1:
+            yield f"the {what} name {name!r} is used twice"
+
+
+def _container_faults(container: Object, volumes: list[Any]) -> Iterator[str]:
+    if not container.get("image"):
+        yield "has no image"
+    mounts = container.get("volumeMounts") or ()
+    paths = [mount.get("mountPath") for mount in mounts]
+    yield from (f"has two mounts at {path!r}" for path in dict.fromkeys(paths) if paths.count(path) > 1)
+    yield from (
+        f"mounts the undefined volume {each.get('name')!r}" for each in mounts if each.get("name") not in volumes
+    )
+    for variable in container.get("env") or ():
+        if variable.get("value") and variable.get("valueFrom"):
+            yield f"gives {variable.get('name')} both a value and a valueFrom"
+    resources = container.get("resources") or {}
+    for resource, request in (resources.get("requests") or {}).items():
+        limit = (resources.get("limits") or {}).get(resource)
+        is_extended = "/" in resource and "kubernetes.io/" not in resource
+        if is_extended and not same_quantity(request, limit):
+            yield f"requests {resource} without an equal limit"
+        elif None not in (request, limit) and parse_quantity(request) > parse_quantity(limit):
+            yield f"requests more {resource} than its limit"

@@ -1,0 +1,192 @@
+"""`kthena.testing`, as a plugin's author uses it."""
+
+import itertools
+import json
+
+import pytest
+
+from kthena import Check, Kind, Label, Plugin, container, hookimpl, set_env
+from kthena.testing import Rejected, check_contract, render
+from tests.support.plugins import CONFIG_MAP, Mirror, Stamp
+from tests.support.specs import plugin, role, serving
+
+MINE = serving(role(workers=1), replicas=2, plugins=[plugin("mine")])
+ticks = itertools.count()
+
+
+def implementing(hook, function, **attributes):
+    return {"mine": type("Mine", (Plugin,), {hook: hookimpl(function), "__module__": __name__, **attributes})}
+
+
+def editing(edit):
+    def on_pod_create(self, pod):
+        edit(pod)
+
+    return implementing("on_pod_create", on_pod_create)
+
+
+def test_a_manifest_is_a_dict_a_text_or_a_path(tmp_path):
+    manifest = serving(plugins=[plugin("stamp", value="x")])
+    text = json.dumps(manifest, indent=1)
+    (path := tmp_path / "llm.yaml").write_text(text)
+
+    results = [check_contract(each, {"stamp": Stamp}).objects for each in (manifest, text, path, str(path))]
+
+    assert all(objects == results[0] for objects in results)
+    assert {"name": "STAMP", "value": "x"} in container(results[0][-1])["env"]
+
+
+def test_a_refusal_is_the_message_that_a_user_would_see():
+    with pytest.raises(Rejected, match=r"spec.plugins\[0\].config.valeu: unknown field; did you mean 'value'"):
+        render(serving(plugins=[plugin("stamp", valeu="x")]), {"stamp": Stamp})
+    with pytest.raises(Rejected, match="plugin 'mine' failed in on_pod_create: KeyError: 'nope'"):
+        render(MINE, editing(lambda pod: pod["nope"]))
+    with pytest.raises(Rejected, match="holds 2 ModelServings"):
+        render(f"{json.dumps(serving())}\n---\n{json.dumps(serving(name='other'))}")
+    with pytest.raises(AssertionError, match="no Pod 'llm-9' was rendered, only: llm-0-server-0-0"):
+        render(serving()).get("Pod", "llm-9")
+
+
+def test_hooks_see_the_given_objects_and_not_the_absent_kinds():
+    source = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "source"}, "data": {"reason": "Given"}}
+    pod_group = Kind("scheduling.volcano.sh/v1beta1", "PodGroup", "podgroups")
+
+    rendered = render(serving(plugins=[plugin("mirror")]), {"mirror": Mirror}, objects=[source], absent=[pod_group])
+
+    assert rendered.condition("Mirrored")["reason"] == "Given"
+    assert rendered.condition("Other") is None
+    assert rendered.of_kind("PodGroup") == [] != render(serving()).of_kind("PodGroup")
+
+
+def numbered_companion(self):
+    return [{"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": f"map-{next(ticks)}"}}]
+
+
+@pytest.mark.parametrize(
+    ("plugins", "message"),
+    [
+        (
+            editing(lambda pod: set_env(container(pod), "N", str(next(ticks)))),
+            r"Pod llm-0-server-0-0 spec.containers\[0\].env\[3\].value was '\d+', then '\d+'",
+        ),
+        (implementing("revision_hash", lambda self: f"r{next(ticks)}"), r"ControllerRevision llm-r\d+ was made in"),
+        (implementing("deletion_cost", lambda self: next(ticks)), r"the deletion cost of llm-0 was \d+, then \d+"),
+        (implementing("group_companions", numbered_companion, writes=(CONFIG_MAP,)), r"ConfigMap map-\d+ was made"),
+    ],
+)
+def test_the_contract_catches_a_plugin_that_is_not_deterministic(plugins, message):
+    render(MINE, plugins)
+    with pytest.raises(AssertionError, match=f"not deterministic: {message}"):
+        check_contract(MINE, plugins)
+
+
+@pytest.mark.parametrize(
+    ("edit", "what"),
+    [
+        (lambda pod: pod["metadata"].update(name="other"), "name"),
+        (lambda pod: pod["metadata"].update(namespace="other"), "namespace"),
+        (lambda pod: pod["metadata"]["ownerReferences"].clear(), "ownerReferences"),
+        (lambda pod: pod["metadata"]["labels"].pop(Label.ROLE), Label.ROLE),
+        (lambda pod: pod["metadata"]["labels"].update({Label.ENTRY: "true"}), Label.ENTRY),
+    ],
+)
+def test_the_contract_catches_a_change_of_identity(edit, what):
+    with pytest.raises(AssertionError, match=f"plugin 'mine' failed in on_pod_create: changed the pod's {what},"):
+        check_contract(MINE, editing(edit))
+
+
+def engine(**fields):
+    return lambda pod: container(pod).update(fields)
+
+
+def spec(**fields):
+    return lambda pod: pod["spec"].update(fields)
+
+
+def metadata(kind, pairs):
+    return lambda pod: pod["metadata"][kind].update(pairs)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (spec(nodeSelecter={}), "spec.nodeSelecter: unknown field; did you mean 'nodeSelector'"),
+        (spec(volumes=[{"name": "a"}, {"name": "a"}]), "the volume name 'a' is used twice"),
+        (spec(volumes=[{"name": "model_cache"}]), "the volume name 'model_cache' is not"),
+        (spec(initContainers=[{"name": "main", "image": "x"}]), "the container name 'main' is used twice"),
+        (spec(initContainers=[{"name": "fetch"}]), "container 'fetch' has no image"),
+        (engine(env=[{"name": "N", "value": 1}]), "value: must be a string"),
+        (
+            engine(env=[{"name": "N", "value": "1", "valueFrom": {"fieldRef": {"fieldPath": "x"}}}]),
+            "both a value and a valueFrom",
+        ),
+        (engine(volumeMounts=[{"name": "a", "mountPath": "/a"}]), "mounts the undefined volume 'a'"),
+        (engine(volumeMounts=[{"name": "a", "mountPath": "/a"}] * 2), "has two mounts at '/a'"),
+        (engine(resources={"requests": {"nvidia.com/gpu": 1}}), "requests nvidia.com/gpu without an equal limit"),
+        (engine(resources={"requests": {"cpu": 2}, "limits": {"cpu": "1500m"}}), "requests more cpu than its limit"),
+        (spec(volumes=[{"name": "a", "emptyDir": {"sizeLimit": "8GB"}}]), "'8GB' is not a quantity"),
+        (metadata("labels", {"model": "org/model"}), "'org/model' is not a label value"),
+        (metadata("labels", {"a/b/c": "x"}), "'a/b/c' is not a valid key"),
+        (metadata("annotations", {"count": 1}), "metadata.annotations.count: must be a string"),
+    ],
+)
+def test_the_contract_catches_an_invalid_pod(edit, message):
+    with pytest.raises(AssertionError, match=f"invalid pod llm-0-server-0-0: .*{message}"):
+        check_contract(MINE, editing(edit))
+
+
+def test_the_contract_accepts_what_the_server_does():
+    resources = {"requests": {"cpu": 1, "nvidia.com/gpu": "2"}, "limits": {"nvidia.com/gpu": 2}}
+    for edit in (engine(resources=resources, env=None), metadata("annotations", {"Example.com/Key": "any / text"})):
+        assert len(check_contract(MINE, editing(edit)).pods) == 4
+
+
+def test_the_contract_does_not_pass_on_no_pods():
+    with pytest.raises(AssertionError, match="makes no pod"):
+        check_contract(serving(replicas=0))
+
+
+def test_ready_hooks_run_only_when_asked_in_order_and_in_scope():
+    calls = []
+
+    class Note(Plugin):
+        word: str
+
+        @hookimpl
+        async def on_pod_ready(self, pod, ctx):
+            if self.word == "fail":
+                raise ConnectionError("no")
+            calls.append((self.word, pod["status"]["podIP"], ctx.worker_index))
+
+    chain = [
+        plugin("note", word="first"),
+        plugin("note", {"target": "Worker"}, word="fail"),
+        plugin("note", word="last"),
+    ]
+    rendered = render(serving(role(workers=1), plugins=chain), {"note": Note})
+    assert calls == []
+
+    rendered.run_ready_hooks("llm-0-server-0-0", ip="127.0.0.1")
+    with pytest.raises(Rejected, match="plugin 'note' failed in on_pod_ready: ConnectionError: no"):
+        rendered.run_ready_hooks("llm-0-server-0-1", ip="::1")
+
+    assert calls == [("first", "127.0.0.1", 0), ("last", "127.0.0.1", 0), ("first", "::1", 1)]
+
+
+def test_deletion_costs_see_where_the_pods_are():
+    rendered = render(
+        MINE, implementing("deletion_cost", lambda self, pods: sum("nodeName" in p["spec"] for p in pods))
+    )
+
+    assert rendered.deletion_costs({"llm-1-server-0-0": "a", "llm-1-server-0-1": "b"}) == {"llm-0": 0, "llm-1": 2}
+    assert rendered.deletion_costs() == {"llm-0": 0, "llm-1": 0}
+    with pytest.raises(AssertionError, match="no Pod 'typo'"):
+        rendered.deletion_costs({"typo": "a"})
+
+
+def test_rollout_checks_get_the_revision_and_must_return_a_check():
+    rendered = render(MINE, implementing("check_rollout", lambda self, revision: Check(False, revision)))
+    assert rendered.run_rollout_checks() == [Check(False, rendered.status["updateRevision"])]
+
+    with pytest.raises(Rejected, match="returned bool, not a Check"):
+        render(MINE, implementing("check_rollout", lambda self: True)).run_rollout_checks()
