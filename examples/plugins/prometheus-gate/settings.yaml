@@ -1,0 +1,4 @@
+prometheus-gate:
+  settings:
+    url: https://prometheus.example.com
+    # token: {fromFile: /etc/kthena/secrets/prometheus-token}
