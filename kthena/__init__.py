@@ -13,6 +13,7 @@ from kthena.plugins.contexts import Context, GroupContext, GroupState, PodContex
 from kthena.plugins.pod_edits import container, containers, effective_requests, mount_volume, set_env
 from kthena.plugins.results import Condition, Gang, Pod
 from kthena.plugins.steering import Check, Rollout, Step
+from kthena.plugins.yaml_text import load_yaml
 
 __all__ = [
     "MODEL_SERVING",
@@ -49,6 +50,7 @@ __all__ = [
     "find_condition",
     "format_quantity",
     "hookimpl",
+    "load_yaml",
     "mount_volume",
     "parse_quantity",
     "percentages",

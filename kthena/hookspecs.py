@@ -145,5 +145,6 @@ def check_rollout(revision: str, ctx: ServingContext) -> Check:
 def status_conditions(ctx: ServingContext) -> Iterable[Condition] | None:
     """Returns conditions for the ModelServing's status. One that is no longer returned is removed.
 
+    Of several with one type the worst status stands, with their messages joined.
     It is called on every pass, also while the spec is invalid or stopped. A failure makes `Ready` Unknown.
     """

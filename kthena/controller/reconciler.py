@@ -164,7 +164,7 @@ class Reconciler:
                 await self.client.create(POD, namespace, pod, dry_run=True)
             except ApiError as error:
                 # The name is checked last. And the quota has room once the old pods are gone.
-                if error.status != 409 and "exceeded quota" not in str(error):
+                if error.status != 409 and not any(text in str(error) for text in ("exceeded quota", *dry_run.excuses)):
                     refusal = f"the API server refuses pod {pod['metadata']['name']}: {error}"
                     break
         before = memo.dry_runs.get(dry_run.key)

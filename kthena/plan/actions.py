@@ -62,6 +62,8 @@ class DryRun:
 
     key: Hashable
     pods: Sequence[Object]
+    excuses: Sequence[str] = ()
+    """Parts of refusals that say nothing against the pods."""
 
 
 @dataclass

@@ -28,6 +28,17 @@ def roll_up(name: Parent, conditions: Sequence[Condition], parent: Parent | None
     return Condition(name, True, parent=parent)
 
 
+def by_type(conditions: Sequence[Condition]) -> list[Condition]:
+    """One for each type, sorted, so that the chain's order does not choose the root cause. The worst status stands."""
+    folded = []
+    for name in sorted({condition.type for condition in conditions}):
+        same = [condition for condition in conditions if condition.type == name]
+        worst = min(same, key=lambda condition: (False, None, True).index(condition.status))
+        messages = dict.fromkeys(str(each.message) for each in same if each.status is worst.status and each.message)
+        folded.append(replace(worst, message="; ".join(messages)))
+    return folded
+
+
 def summarise(name: str, troubles: Sequence[Trouble], parent: Parent | None = None, reason: str = "Ready") -> Condition:
     """True, or False with the first trouble's reason and the messages of the first few."""
     if not troubles:

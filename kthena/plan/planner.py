@@ -79,7 +79,9 @@ def _decide(situation: Situation) -> None:
     rollout.promote(situation)
     teardown.finish(situation)
     if situation.stopped:
-        situation.record.steering = {}
+        # A rollback must outlast a stop, or every group would come back on the revision that failed.
+        lasting = ("plugin", "state", "keep")
+        situation.record.steering = {key: value for key, value in situation.record.steering.items() if key in lasting}
         for group in situation.groups:
             group.tear_down(Teardown.REMOVE)
     elif situation.valid:

@@ -22,6 +22,7 @@ from kthena.plugins.steering import Check
 PLACEHOLDER_UID = "00000000-0000-0000-0000-000000000000"
 # A plan that does nothing this many times in a row is waiting for something that only a real cluster can give.
 _IDLE_PLANS = 20
+_DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments")
 _SET_BY_SERVER = ("uid", "resourceVersion", "creationTimestamp")
 
 
@@ -125,6 +126,7 @@ class Rehearsal:
         if write.kind != POD or write.verb == "create":
             sent = {key: value for key, value in body["metadata"].items() if key not in _SET_BY_SERVER}
             self.created[write.key] = clone(body | {"metadata": sent})
+            self.created[write.key].pop("status", None)
         if write.verb == "create":
             body["metadata"] |= {"uid": f"uid-{next(self._versions)}", "creationTimestamp": format_time(self.now)}
         self._put(write.kind, body)
@@ -138,4 +140,7 @@ class Rehearsal:
         for pod in starting:
             ready = {"type": "Ready", "status": "True", "lastTransitionTime": format_time(self.now)}
             self._put(POD, pod.body | {"status": {"phase": "Running", "conditions": [ready]}})
-        return bool(starting)
+        deployments = [view.body for view in self.world.children(_DEPLOYMENT).values() if "status" not in view.body]
+        for body in deployments:
+            self._put(_DEPLOYMENT, body | {"status": {"availableReplicas": body["spec"].get("replicas", 1)}})
+        return bool(starting or deployments)

@@ -1,5 +1,8 @@
 """Replaces outdated units within their budgets."""
 
+from collections.abc import Iterator
+from contextlib import suppress
+
 from kthena.plan import fleet
 from kthena.plan.actions import DryRun
 from kthena.plan.judging import judge_availability, judge_group
@@ -8,6 +11,7 @@ from kthena.plan.record import Teardown
 from kthena.plan.scaling import add_group, put_in_order
 from kthena.plan.situation import Situation
 from kthena.plan.units import Group, Replica
+from kthena.plugins.links import HookError
 from kthena.render.group import Slot, render_group
 
 # A refusal may be lifted from outside: a RuntimeClass is created, a policy is changed.
@@ -44,7 +48,19 @@ def preflight(situation: Situation) -> None:
         )
         situation.plan.hook_errors += objects.errors
     else:
-        situation.plan.dry_run = DryRun(key, [pod for name, pod in pods.items() if name.endswith(("-0", "-1"))])
+        samples = [pod for name, pod in pods.items() if name.endswith(("-0", "-1"))]
+        # An account that a plugin declares is created with the rollout's first writes, after this.
+        excuses = [f'serviceaccount "{name}" not found' for name in _declared_accounts(situation)]
+        situation.plan.dry_run = DryRun(key, samples, excuses)
+
+
+def _declared_accounts(situation: Situation) -> Iterator[str]:
+    chain = situation.live.chain
+    for link in chain.implementing("serving_companions"):
+        with suppress(HookError):
+            for declared in chain.companions(link, "serving_companions", situation.serving_context()):
+                if declared.kind.resource == "serviceaccounts":
+                    yield declared.body["metadata"]["name"]
 
 
 def promote(situation: Situation) -> None:

@@ -1,7 +1,7 @@
 """Everything that one plan knows and has decided so far. Each stage of the planner reads it and adds to it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from kthena.api import names
@@ -156,6 +156,18 @@ class Situation:
             )
             for group in self.groups
         )
-        base = vars(self.live.context(self.recall.cluster()))
+        base = self.live.context(self.recall.cluster())
         steered = bool(self.live.chain.implementing("steer_rollout"))
-        return ServingContext(**base, groups=states, update_revision=self.update, steered=steered, stopped=self.stopped)
+        revisions = {
+            label: replace(base, model_serving=blueprint.serving, plugins=blueprint.chain.plugins)
+            for label in dict.fromkeys(state.revision for state in states)
+            if (blueprint := self.catalog.blueprint(label, report=False))
+        }
+        return ServingContext(
+            **vars(base),
+            groups=states,
+            revisions=revisions,
+            update_revision=self.update,
+            steered=steered,
+            stopped=self.stopped,
+        )

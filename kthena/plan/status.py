@@ -10,6 +10,7 @@ from kthena.k8s.objects import Object
 from kthena.plan.actions import Event
 from kthena.plan.conditions import (
     MAX_LISTED,
+    by_type,
     listing,
     role_condition_type,
     roll_up,
@@ -52,7 +53,7 @@ class Report:
         ]  # fmt: skip
         self._available = Counter(each.role for group in standing for each in group.replicas if each.available)
         self._track_progress()
-        self._plugin_conditions = [*situation.conditions, *self._ask_plugins()]
+        self._plugin_conditions = by_type([*situation.conditions, *self._ask_plugins()])
         situation.record.parents = {each.type: each.parent for each in self._plugin_conditions if each.parent}
 
     def _track_progress(self) -> None:
@@ -66,7 +67,11 @@ class Report:
         unsettled = (
             any(not group.available for group in situation.groups) or len(situation.groups) < situation.budget.desired
         )
-        record.rolling = (record.rolling and unsettled) or any(has_work(situation, group) for group in situation.groups)
+        record.rolling = (
+            (record.rolling and unsettled)
+            or bool(record.steering.get("waiting"))
+            or any(has_work(situation, group) for group in situation.groups)
+        )
 
     def _desired(self) -> dict[str, int]:
         situation = self._situation
@@ -80,7 +85,7 @@ class Report:
         ctx = situation.serving_context() if links else None
         for link in links:
             try:
-                yield from link.call("status_conditions", _plugin_conditions, ctx=ctx)
+                yield from link.call("status_conditions", plugin_conditions, ctx=ctx)
             except HookError as error:
                 situation.hook_failed(error)
                 yield Condition("PluginsReporting", None, "PluginFailed", str(error), "Ready")
@@ -223,7 +228,7 @@ class Report:
         )
 
 
-def _plugin_conditions(result: object) -> list[Condition]:
+def plugin_conditions(result: object) -> list[Condition]:
     conditions = checks.conditions(result)
     for condition in conditions:
         if condition.type in _RESERVED or condition.type.endswith("RoleReady"):

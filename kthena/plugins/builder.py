@@ -57,9 +57,11 @@ class ChainBuilder:
         expanders: list[Link] = []
         paths: dict[Link, str] = {}
         problems: list[Problem] = []
+        failed = False
         for index, entry in reversed(list(enumerate(serving.spec.plugins))):
             link, path = self.link(entry), f"spec.plugins[{index}]"
             paths[link] = path
+            problems[:0] = _unknown_roles(link, path, serving)
             if not link.implements("expand_chain"):
                 links.insert(0, link)
                 continue
@@ -68,8 +70,9 @@ class ChainBuilder:
                 rest = link.call("expand_chain", checks.entries, rest=tuple(each.entry for each in links), ctx=ctx)
             except HookError as error:
                 problems.append(Problem(path, str(error)))
-                continue
-            links = links if rest is None else [self.link(each) for each in rest]
+                rest, failed = None, True
+            # What follows a failed expansion may be mere overrides, which must not pass for whole entries.
+            links = [] if failed else links if rest is None else [self.link(each) for each in rest]
             for each in links:
                 paths.setdefault(each, f"{path}({each.name})")
                 if each.implements("expand_chain"):
@@ -77,16 +80,17 @@ class ChainBuilder:
         for link in self.with_defaults([*expanders, *links]):
             path = paths.setdefault(link, f"spec.plugins({link.name}, a default)")
             problems += [Problem(f"{path}.{problem.path}", problem.message) for problem in link.problems]
-            problems += self._scope_problems(link, path, serving)
+            if link.name in self.registry.mandatory and (link.scope.roles or (link.scope.target or "All") != "All"):
+                message = f"the operator made {link.name!r} mandatory, so it cannot have a scope"
+                problems.append(Problem(f"{path}.scope", message))
         return ListedChain(tuple(links), tuple(expanders), paths, problems)
 
-    def _scope_problems(self, link: Link, path: str, serving: ModelServing) -> list[Problem]:
-        if link.name in self.registry.mandatory and (link.scope.roles or (link.scope.target or "All") != "All"):
-            return [Problem(f"{path}.scope", f"the operator made {link.name!r} mandatory, so it cannot have a scope")]
-        # A chain from elsewhere may be written for roles that this ModelServing lacks.
-        roles = [role.name for role in serving.spec.template.roles]
-        return [
-            Problem(f"{path}.scope.roles[{index}]", f"{role!r} names no role" + suggest(role, roles))
-            for index, role in enumerate(link.scope.roles if path.endswith("]") else ())
-            if role not in roles
-        ]
+
+def _unknown_roles(link: Link, path: str, serving: ModelServing) -> list[Problem]:
+    """For entries as written only: a chain from elsewhere may name roles that this ModelServing lacks."""
+    roles = [role.name for role in serving.spec.template.roles]
+    return [
+        Problem(f"{path}.scope.roles[{index}]", f"{role!r} names no role" + suggest(role, roles))
+        for index, role in enumerate(link.scope.roles)
+        if role not in roles
+    ]

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 from kthena.api.problems import UserError
 from kthena.k8s.kinds import CRD, Kind
 from kthena.k8s.objects import Object, clone
+from kthena.plugins.base import Plugin
 
 ANY_SCHEMA: Object = {"x-kubernetes-preserve-unknown-fields": True}
 
@@ -48,13 +49,22 @@ Reads = dict[Read, object]
 
 
 class Cluster:
-    """Cached, read-only access to the kinds that a plugin declares in `reads` and `writes`. It makes no request."""
+    """Cached, read-only access, which makes no request.
+
+    It shows every object of the kinds in the plugin's `reads`, and the ModelServing's own objects of the kinds that
+    any plugin in the chain `writes`.
+    """
 
     def __init__(
-        self, source: Source, namespace: str, noted: Reads, reads: tuple[Kind, ...] = (), writes: tuple[Kind, ...] = ()
+        self,
+        source: Source,
+        namespace: str,
+        noted: Reads,
+        plugin: Plugin | None = None,
+        chain: Iterable[Plugin] = (),
     ) -> None:
         self._source, self._namespace, self._noted = source, namespace, noted
-        self._reads, self._writes = reads, writes
+        self._plugin, self._chain = plugin, chain
 
     @property
     def controller_namespace(self) -> str:
@@ -80,16 +90,17 @@ class Cluster:
         return node is not None
 
     def _note(self, kind: Kind, namespace: str | None = None, name: str | None = None, *, schema: bool = False) -> Read:
-        if kind not in self._reads and kind not in self._writes:
+        reads, writes = (self._plugin.reads, self._plugin.writes) if self._plugin else ((), ())
+        if not (kind in reads or kind in writes or (kind.namespaced and any(kind in p.writes for p in self._chain))):
             raise UnreadableError(
                 f"cannot read {kind.resource}: declare the kind in the plugin's `reads`; on_pod_create reads nothing"
             )
-        read = Read(kind, namespace if kind.namespaced else None, name, kind not in self._reads, schema)
+        read = Read(kind, namespace if kind.namespaced else None, name, kind not in reads, schema)
         self._noted[read] = self._source.version(read)
         return read
 
-    def _declaring(self, reads: tuple[Kind, ...], writes: tuple[Kind, ...]) -> "Cluster":
-        return Cluster(self._source, self._namespace, self._noted, reads, writes)
+    def _for_plugin(self, plugin: Plugin, chain: Iterable[Plugin]) -> "Cluster":
+        return Cluster(self._source, self._namespace, self._noted, plugin, chain)
 
 
 def schema_in(definition: Object, kind: Kind) -> Object | None:

@@ -49,6 +49,8 @@ class GroupState:
 class ServingContext(Context):
     groups: tuple[GroupState, ...]
     """In ordinal order."""
+    revisions: Mapping[str, Context]
+    """For each revision in `groups` that can be read, the context with that revision's own roles and chain."""
     update_revision: str
     """The revision of the live spec. Empty while that is invalid and none was stored before."""
     steered: bool

@@ -15,7 +15,7 @@ from kthena.api.models import PluginEntry, PluginScope
 from kthena.api.problems import Problem, UserError, model_problems, suggest
 from kthena.k8s.objects import canonical
 from kthena.plugins.base import InvalidSpecError, Plugin, live_fields
-from kthena.plugins.contexts import Context
+from kthena.plugins.contexts import Context, ServingContext
 from kthena.plugins.inspection import IO_HOOKS
 from kthena.plugins.registry import Installed
 
@@ -97,7 +97,11 @@ class Link:
         own = copy.copy(ctx)
         vars(own)["scope"] = self.scope
         if may_read:
-            vars(own)["cluster"] = ctx.cluster._declaring(self.plugin.reads, self.plugin.writes)
+            vars(own)["cluster"] = ctx.cluster._for_plugin(self.plugin, ctx.plugins.values())
+        if isinstance(ctx, ServingContext):
+            vars(own)["revisions"] = {
+                label: self._own_context(each, may_read=may_read) for label, each in ctx.revisions.items()
+            }
         return own
 
 

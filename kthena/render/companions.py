@@ -120,7 +120,7 @@ def _merge_mapping(wanted: Object, live: Object, applied: Object, field: str) ->
         if key in live:
             result[key] = _merge(value, live[key], applied.get(key), key, field)
         # The server drops most empty values. One is sent only when it is new, as `emptyDir: {}` means something.
-        elif value not in ("", [], {}, False) or key not in applied:
+        elif not (value is False or value in ("", [], {})) or key not in applied:
             result[key] = value
     return result
 

@@ -1,0 +1,225 @@
+"""The real reconciler over an API server in memory, with every fault and every watch event under a test's control."""
+
+import asyncio
+from collections import defaultdict, deque
+from itertools import count
+
+from kthena import MODEL_SERVING
+from kthena.controller.caches import Caches
+from kthena.controller.hook_runner import HookRunner
+from kthena.controller.reconciler import Reconciler
+from kthena.k8s.kinds import CRD, EVENT, POD
+from kthena.k8s.objects import clone, merge_patch
+from kthena.k8s.times import format_time
+from kthena.kube.client import ApiError
+from kthena.kube.events import Recorder
+from kthena.plugins.registry import Registry
+from kthena.sandbox.nodes import crashed_status, running_status
+from tests.support.plugins import CLASSES
+
+KEY = ("default", "llm")
+REGISTRY = Registry(CLASSES)
+LOOP = asyncio.new_event_loop()
+
+
+class Server:
+    """Stores objects, and logs each change for the watches. Pods end only when their node says so."""
+
+    def __init__(self):
+        self.now = 1_800_000_000.0
+        self.objects = defaultdict(dict)
+        self.log = defaultdict(list)
+        self.version = 0
+        self._uids = count()
+
+    @property
+    def pods(self):
+        return self.objects[POD]
+
+    def put(self, kind, obj):
+        self.version += 1
+        metadata = {"uid": f"uid-{next(self._uids)}", "creationTimestamp": format_time(self.now), "namespace": KEY[0]}
+        obj = clone(obj | {"metadata": metadata | obj["metadata"] | {"resourceVersion": str(self.version)}})
+        self.objects[kind][obj["metadata"]["name"]] = obj
+        self.log[kind].append({"type": "MODIFIED", "object": obj})
+        return clone(obj)
+
+    def remove(self, kind, name):
+        self.put(kind, self.objects[kind][name])
+        self.log[kind][-1]["type"] = "DELETED"
+        del self.objects[kind][name]
+
+    def delete(self, kind, name):
+        obj = self.objects[kind][name]
+        if kind != POD:
+            self.remove(kind, name)
+        elif "deletionTimestamp" not in obj["metadata"]:
+            self.put(kind, merge_patch(obj, {"metadata": {"deletionTimestamp": format_time(self.now + 30)}}))
+
+    def apply(self, manifest):
+        before = self.objects[MODEL_SERVING].get(KEY[1], {"metadata": {"generation": 0}})
+        metadata = before["metadata"] | {"annotations": {}} | manifest["metadata"]
+        metadata["generation"] += before.get("spec") != manifest["spec"]
+        self.put(MODEL_SERVING, before | manifest | {"metadata": metadata})
+
+    def report(self, name, state):
+        """Sets a pod's status to "ready", "unready", "crashed" or "evicted"."""
+        pod = self.pods[name]
+        status = (
+            crashed_status(pod, 1, "Error", "") if state == "crashed" else running_status(pod, ready=state == "ready")
+        )
+        for condition in status["conditions"]:
+            condition["lastTransitionTime"] = format_time(self.now)
+        self.put(POD, pod | {"status": {"phase": "Failed", "reason": "Evicted"} if state == "evicted" else status})
+
+
+class FaultyClient:
+    """Each write takes the next of `faults`: "ok", "refused", "dropped", "unanswered", or "crash" once it is done."""
+
+    def __init__(self, server, before_write):
+        self._server, self._before_write = server, before_write
+        self.faults = deque()
+        self.writes = []
+        self.crashed = False
+        self.reconciling = None
+
+    async def get(self, kind, namespace, name):
+        return clone(self._server.objects[kind].get(name))
+
+    async def create(self, kind, namespace, body, *, dry_run=False):
+        if dry_run or kind == EVENT:
+            return body
+        if body["metadata"]["name"] in self._server.objects[kind]:
+            raise ApiError(409, "already exists")
+        return await self._write("create", kind, body, lambda: self._server.put(kind, body))
+
+    async def update(self, kind, namespace, body):
+        found = self._find(kind, body["metadata"]["name"], body["metadata"]["uid"])
+        if found["metadata"]["resourceVersion"] != body["metadata"]["resourceVersion"]:
+            raise ApiError(409, "the object has been modified")
+        return await self._write("update", kind, found, lambda: self._server.put(kind, body))
+
+    async def patch(self, kind, namespace, name, patch, subresource=""):
+        if kind == EVENT:
+            return patch
+        found = self._find(kind, name, patch[0]["value"] if subresource else patch["metadata"]["uid"])
+        patched = found | {"status": patch[1]["value"]} if subresource else merge_patch(found, patch)
+        return await self._write("patch", kind, found, lambda: self._server.put(kind, patched))
+
+    async def delete(self, kind, namespace, name, uid):
+        return await self._write("delete", kind, self._find(kind, name, uid), lambda: self._server.delete(kind, name))
+
+    def _find(self, kind, name, uid):
+        found = self._server.objects[kind].get(name)
+        if found is None or found["metadata"]["uid"] != uid:
+            raise ApiError(409 if found else 404, "no such object")
+        return found
+
+    async def _write(self, verb, kind, subject, perform):
+        fault = self.faults.popleft() if self.faults else "ok"
+        if fault in ("refused", "dropped") and not self.crashed:
+            raise ApiError(403 if fault == "refused" else 0, fault)
+        if not self.crashed:
+            self._before_write(verb, kind, subject)
+            self.writes.append(f"{verb} {kind.kind} {subject['metadata']['name']}")
+            result = perform()
+            self.crashed = fault == "crash"
+        if self.crashed:
+            self.reconciling.cancel()
+            raise asyncio.CancelledError
+        if fault == "unanswered":
+            raise ApiError(0, fault)
+        return result
+
+
+class LaggingCaches(Caches):
+    def __init__(self, server):
+        super().__init__(None, None, lambda key: None)
+        self._server, self._delivered = server, {}
+
+    def feed(self, watch, store):
+        objects = {} if watch.kind == CRD else self._server.objects[watch.kind]
+        store.replace([store.view(clone(each)) for each in objects.values()], self._server.version)
+        self._delivered[watch] = len(self._server.log[watch.kind])
+
+    def deliver(self, kinds=None, limit=None):
+        for watch, store in self.stores.items():
+            if kinds is None or watch.kind in kinds:
+                for event in self._server.log[watch.kind][self._delivered[watch] :][:limit]:
+                    store.apply(clone(event))
+                    self._delivered[watch] += 1
+
+    def cached(self, kind):
+        return {view.name: view for watch, store in self.stores.items() if watch.kind == kind for view in store.all()}
+
+
+class Simulation:
+    def __init__(self, before_write=lambda verb, kind, subject: None):
+        self.server, self._before_write = Server(), before_write
+        self.restart()
+
+    def restart(self):
+        """A new process, which remembers nothing."""
+        self.client, self.caches = FaultyClient(self.server, self._before_write), LaggingCaches(self.server)
+        recorder, hooks = Recorder(self.client, "test"), HookRunner(lambda key: None)
+        self.reconciler = Reconciler(
+            self.client, self.caches, REGISTRY, recorder, hooks, "kthena-system", lambda: self.server.now
+        )
+
+    def reconcile(self, faults=()):
+        """One pass. Gives its writes."""
+        client = self.client
+        client.faults, client.writes = deque(faults), []
+        client.reconciling = LOOP.create_task(self.reconciler.reconcile(KEY))
+        try:
+            self.result = LOOP.run_until_complete(client.reconciling)
+        except asyncio.CancelledError:
+            self.restart()
+        reasons = [each["reason"] for each in self.status.get("conditions", ())]
+        assert "InternalError" not in reasons, self.status
+        return client.writes
+
+    @property
+    def status(self):
+        return self.server.objects[MODEL_SERVING][KEY[1]].get("status", {})
+
+    def run_nodes(self):
+        """Ends the pods that are terminating and starts the others, unless their image is bad."""
+        before = self.server.version
+        for name, pod in list(self.server.pods.items()):
+            state = "unready" if "bad" in pod["spec"]["containers"][0]["image"] else "ready"
+            if "deletionTimestamp" in pod["metadata"]:
+                self.server.remove(POD, name)
+            elif pod.get("status", {}).get("phase") != "Failed" and (
+                "status" not in pod or is_ready(pod) != (state == "ready")
+            ):
+                self.server.report(name, state)
+        return self.server.version != before
+
+    def quiesce(self):
+        """Reconciles until nothing more is written, with no time passing and the nodes doing nothing."""
+        writes, idle = [], 0
+        while idle < 2:
+            self.caches.deliver()
+            writes += (new := self.reconcile())
+            idle = 0 if new else idle + 1
+            assert len(writes) < 5000, f"it keeps writing: {writes[-10:]}"
+        return writes
+
+    def settle(self):
+        """Lets the controller, the nodes and the clock run until none of them has anything left to do."""
+        for _ in range(500):
+            self.quiesce()
+            if self.run_nodes():
+                continue
+            if self.result.again_in is None:
+                return
+            self.server.now += self.result.again_in
+        raise AssertionError(f"it does not settle: {self.status}")
+
+
+def is_ready(pod):
+    conditions = pod.get("status", {}).get("conditions", ())
+    return "deletionTimestamp" not in pod["metadata"] and any(
+        (each["type"], each["status"]) == ("Ready", "True") for each in conditions
+    )
