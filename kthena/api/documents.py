@@ -1,25 +1,22 @@
-"""Reads YAML and JSON as kubectl does, and remembers the line of every field.
-
-Values are built from the parser's events rather than by PyYAML's constructor, whose scalars differ from kubectl's
-(dates, `1:30`), which hides duplicate keys, and which has no limits.
-"""
+"""From a file's bytes to its documents, or to a message that says why there are none."""
 
 import codecs
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import yaml
 
 from kthena.api.problems import UserError
-from kthena.k8s.objects import Path, format_path
+from kthena.api.values import Document, from_json, from_yaml
+from kthena.k8s.objects import format_path
 
-# etcd takes 1.5 MiB an object, and a large CRD nests about 30 deep with 50,000 values.
+__all__ = ["MAX_BYTES", "Document", "read_documents"]
+
+# etcd takes 1.5 MiB an object.
 MAX_BYTES = 16 * 1024 * 1024
-MAX_DEPTH = 100
-MAX_ALIASED_VALUES = 200_000
 
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -27,41 +24,42 @@ _BOMS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_WORDS: dict[str, Any] = {
-    spelling: value
-    for value, words in ((True, "y yes true on"), (False, "n no false off"), (None, "null ~"))
-    for word in words.split()
-    for spelling in (word, word.title(), word.upper())
-} | {"": None}
-_INTEGER = re.compile(r"[-+]?(0[xX][0-9a-fA-F]+|0[oO]?[0-7]+|0[bB][01]+|0|[1-9][0-9]*)")
-_FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]{1,2})?")
-_MERGE = object()
+_NOT_IN_YAML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
+_TAB_INDENT = re.compile(r" *\t[ \t]*")
+_TAB_ADVICE = "is indented with a tab; YAML needs spaces"
+# What people paste along with a manifest. The parser's own message would not name it.
+_PASTED = (
+    (re.compile(r"^\s*```"), "remove the Markdown fence"),
+    (re.compile(r"^(<{7}|={7}|>{7})"), "resolve the merge conflict"),
+    (re.compile(r"^\s*(//|/\*)"), "a comment must start with '#', and JSON has none"),
+    (re.compile("[\xa0\u2000-\u200b\u202f\u3000]"), "replace the non-breaking or invisible space with a plain one"),
+    (re.compile(r"\{\{"), "is this a template not filled in?"),
+)
 
 
-@dataclass
-class Document:
-    """One value from a file."""
+def read_documents(data: bytes, source: str, count_faults: Callable[[Any], int] = lambda value: 0) -> list[Document]:
+    """The documents that are not empty, with the items of a `List` in its place.
 
-    source: str
-    value: Any
-    lines: dict[str, int] = field(default_factory=dict)
-    errors: list[str] = field(default_factory=list)
-
-    def place(self, path: str) -> str:
-        """`file:line` of the field, or of the nearest parent that is written."""
-        while path and path not in self.lines:
-            path = path[: max(path.rfind("."), path.rfind("["), 0)]
-        return f"{self.source}:{self.lines[path]}" if path in self.lines else self.source
-
-
-def read_documents(data: bytes, source: str) -> list[Document]:
-    """The documents that are not empty, with the items of a `List` in its place."""
+    Reading goes on past a tab, so that the other errors come with it. `count_faults` judges the guesses at its width.
+    """
     text = _decode(data, source)
+    if _is_json(text):
+        return _items(from_json(text, source))
+    if unfit := _NOT_IN_YAML.search(text):
+        line = text.count("\n", 0, unfit.start()) + 1
+        advice = "is this UTF-16 with no byte-order mark? Save it as UTF-8" if unfit[0] == "\0" else "remove it"
+        raise UserError(f"{source}:{line}: holds the control character U+{ord(unfit[0]):04X}; {advice}")
     try:
-        documents = list(_Builder(text, source).documents())
-    except yaml.YAMLError as error:
-        documents = _as_json(text, source) or _refuse(error, text, source)
-    return [item for document in documents if document.value is not None for item in _unlisted(document)]
+        return _items(from_yaml(text, source))
+    except yaml.MarkedYAMLError as error:
+        lines = text.splitlines()
+        index = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
+        if not _TAB_INDENT.match(lines[index]):
+            raise UserError(_syntax_error(error, lines, index, source)) from None
+    guesses = list(_without_tabs(lines, index, source))
+    if not guesses:
+        raise UserError(f"{source}:{index + 1}: {_TAB_ADVICE}")
+    return min(guesses, key=lambda documents: sum(count_faults(document.value) for document in documents))
 
 
 def _decode(data: bytes, source: str) -> str:
@@ -74,137 +72,80 @@ def _decode(data: bytes, source: str) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise UserError(f"{source}:{line}: is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
     # Files joined with `cat` keep their marks at the start of a line.
-    return text.replace("\n\ufeff", "\n")
+    text = text.replace("\n\ufeff", "\n")
+    # kubectl ends the last line, which shows in a script at the end of the file.
+    return text if text.endswith("\n") else text + "\n"
 
 
-def _as_json(text: str, source: str) -> list[Document]:
-    """JSON that YAML refuses: surrogate pairs, or several objects in a row."""
-    documents: list[Document] = []
-    rest = text.strip()
+def _is_json(text: str) -> bool:
+    decoder, space = json.JSONDecoder(), re.compile(r"[ \t\r\n]*")
+    position = len(text) - len(text.lstrip(" \t\r\n"))
     try:
-        while rest:
-            value, end = json.JSONDecoder().raw_decode(rest)
-            documents += _Builder(json.dumps(value, ensure_ascii=False), source).documents()
-            rest = rest[end:].lstrip()
-    except (ValueError, RecursionError, yaml.YAMLError):
-        return []
-    return [Document(source, document.value) for document in documents]
+        while text.startswith("{", position):
+            gap = space.match(text, decoder.raw_decode(text, position)[1])
+            position = gap.end() if gap else position
+    except (ValueError, RecursionError):
+        return False
+    return position == len(text)
 
 
-def _refuse(error: yaml.YAMLError, text: str, source: str) -> list[Document]:
-    mark = getattr(error, "problem_mark", None)
-    if mark is None:
-        raise UserError(f"{source}: is not YAML text ({str(error).splitlines()[0]})")
-    line = "".join(text.splitlines()[mark.line : mark.line + 1])
-    if "\t" in line[: len(line) - len(line.lstrip())]:
-        raise UserError(f"{source}:{mark.line + 1}: is indented with a tab; YAML needs spaces")
-    raise UserError(f"{source}:{mark.line + 1}: is not valid YAML: {getattr(error, 'problem', error)}")
+def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str], index: int, source: str) -> str:
+    # The parser may notice a fault only on the next line.
+    for suspect in (index, max(0, index - 1)):
+        for pattern, advice in _PASTED:
+            if pattern.search(lines[suspect]):
+                return f"{source}:{suspect + 1}: is not valid YAML; {advice}"
+    began = error.context_mark.line if error.context_mark else index
+    context = f" ({error.context} that starts on line {began + 1})" if began < index else ""
+    return f"{source}:{index + 1}: is not valid YAML: {error.problem}{context}"
+
+
+def _without_tabs(lines: list[str], refused: int, source: str) -> Iterator[list[Document]]:
+    """The file as it reads under each guess at its tabs that parses, with an error for each line that has one."""
+    indents = {index: match[0] for index, line in enumerate(lines) if (match := _TAB_INDENT.match(line))}
+    above = next((line for line in reversed(lines[:refused]) if line.strip()), "")
+    beside = len(above) - len(above.lstrip(" -"))
+    widths = [{index: len(indent.expandtabs(size)) for index, indent in indents.items()} for size in (2, 4, 8)]
+    widths += [widths[0] | {refused: max(0, beside + step)} for step in (0, 2, -2)]
+    for width in widths:
+        mended = [
+            " " * width[index] + line.lstrip(" \t") if index in width else line for index, line in enumerate(lines)
+        ]
+        with suppress(yaml.YAMLError):
+            documents = _items(from_yaml("\n".join(mended) + "\n", source))
+            # A tab inside a script is fine, and no field starts there.
+            fields = {
+                line: f"{format_path(path)}: " * bool(path)
+                for document in documents
+                for line, path in (document.lines.walk() if document.lines else ())
+                if line - 1 in indents
+            }
+            for document in documents[:1]:
+                tabs = sorted(({refused + 1: ""} | fields).items())
+                document.errors[:0] = [f"{source}:{line}: {field}{_TAB_ADVICE}" for line, field in tabs]
+                yield documents
+
+
+def _items(documents: list[Document]) -> list[Document]:
+    found = []
+    for document in documents:
+        items = [item for item in _unlisted(document) if item.value is not None]
+        for item in items[:1]:
+            item.errors = document.errors
+        found += items
+    return found
 
 
 def _unlisted(document: Document) -> Iterator[Document]:
     value = document.value
-    if not (
-        isinstance(value, dict) and str(value.get("kind")).endswith("List") and isinstance(value.get("items"), list)
-    ):
+    if not (isinstance(value, dict) and str(value.get("kind")).endswith("List") and "items" in value):
         yield document
         return
-    for index, item in enumerate(value["items"]):
-        prefix = f"items[{index}]"
-        lines = {
-            path.removeprefix(prefix).removeprefix("."): line
-            for path, line in document.lines.items()
-            if path.startswith(prefix)
-        }
-        yield Document(document.source, item, lines, [] if index else document.errors)
-
-
-def _scalar(text: str) -> Any:
-    if text in _WORDS:
-        return _WORDS[text]
-    digits = text.replace("_", "") if text[0] != "_" and len(text) < 64 else ""
-    if _INTEGER.fullmatch(digits):
-        number = int(digits, 8 if re.fullmatch(r"[-+]?0[0-7]+", digits) else 0)
-        return number if abs(number) < 2**63 else float(number)
-    if _FLOAT.fullmatch(digits):
-        real = float(digits)
-        return int(real) if real.is_integer() and abs(real) < 2**63 else real
-    return _MERGE if text == "<<" else text
-
-
-class _Builder:
-    def __init__(self, text: str, source: str) -> None:
-        self._events: Iterator[Any] = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        self._document = Document(source, None)
-        self._anchors: dict[str, Any] = {}
-        self._aliased = 0
-
-    def documents(self) -> Iterator[Document]:
-        for event in self._events:
-            if isinstance(event, yaml.DocumentStartEvent):
-                self._document, self._anchors = Document(self._document.source, None), {}
-                self._document.value = self._value(next(self._events), ())
-                yield self._document
-
-    def _error(self, event: Any, message: str) -> UserError:
-        return UserError(f"{self._document.source}:{event.start_mark.line + 1}: {message}")
-
-    def _value(self, event: Any, path: Path, *, is_key: bool = False) -> Any:
-        if len(path) > MAX_DEPTH:
-            raise self._error(event, f"is nested deeper than the limit of {MAX_DEPTH}")
-        self._document.lines.setdefault(format_path(path), event.start_mark.line + 1)
-        value: Any
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise self._error(event, f"the alias *{event.anchor} has no finished anchor before it")
-            return self._copy(self._anchors[str(event.anchor)], event, len(path))
-        if isinstance(event, yaml.ScalarEvent):
-            typed = not event.style if event.tag is None else event.tag.endswith((":int", ":float", ":bool", ":null"))
-            value = _scalar(event.value) if typed else event.value
-            value = event.value if value is _MERGE and not is_key else value
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = [self._value(item, (*path, index)) for index, item in enumerate(self._until(yaml.SequenceEndEvent))]
-        else:
-            value = self._mapping(path)
-        if event.anchor:
-            self._anchors[event.anchor] = value
-        return value
-
-    def _until(self, end: type) -> Iterator[Any]:
-        while not isinstance(event := next(self._events), end):
-            yield event
-
-    def _mapping(self, path: Path) -> dict[str, Any]:
-        written: dict[str, Any] = {}
-        merged: dict[str, Any] = {}
-        for event in self._until(yaml.MappingEndEvent):
-            key = self._value(event, path, is_key=True) if isinstance(event, yaml.ScalarEvent | yaml.AliasEvent) else []
-            if isinstance(key, list | dict):
-                raise self._error(event, "a key must be plain text; is this a template that was not filled in?")
-            if key is _MERGE:
-                sources = self._value(next(self._events), (*path, "<<"))
-                for mapping in sources if isinstance(sources, list) else [sources]:
-                    if not isinstance(mapping, dict):
-                        raise self._error(event, "'<<' can only merge mappings")
-                    merged = {**mapping, **merged}
-                continue
-            key = key if isinstance(key, str) else json.dumps(key)
-            place = format_path((*path, key))
-            if key in written:
-                first = self._document.lines[place]
-                self._document.errors.append(
-                    str(self._error(event, f"{place}: repeats the key on line {first}; keep one"))
-                )
-            self._document.lines.setdefault(place, event.start_mark.line + 1)
-            written[key] = self._value(next(self._events), (*path, key))
-        return {**merged, **written}
-
-    def _copy(self, value: Any, event: Any, depth: int) -> Any:
-        # Long text counts for more, since every copy of it is written out in the end.
-        self._aliased += 1 + (len(value) // 256 if isinstance(value, str) else 0)
-        if self._aliased > MAX_ALIASED_VALUES or depth > MAX_DEPTH:
-            raise self._error(
-                event, f"aliases expand past the limit of {MAX_ALIASED_VALUES:,} values, {MAX_DEPTH} deep"
-            )
-        if isinstance(value, dict):
-            return {key: self._copy(item, event, depth + 1) for key, item in value.items()}
-        return [self._copy(item, event, depth + 1) for item in value] if isinstance(value, list) else value
+    if not isinstance(value["items"], list | None):
+        raise UserError(f"{document.place('items')}: items: must be a list")
+    assert document.lines is not None
+    for item, lines in zip(value["items"] or (), document.lines.children["items"].children.values(), strict=True):
+        # The API server leaves the kind out of the items of a typed list, such as a NodeList.
+        if isinstance(item, dict) and value["kind"] != "List":
+            item = {"apiVersion": value.get("apiVersion"), "kind": value["kind"].removesuffix("List"), **item}
+        yield from _unlisted(Document(document.source, item, lines))

@@ -1,6 +1,7 @@
 """Errors that name their place and their cause."""
 
 import difflib
+import re
 import typing
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,6 +10,15 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from kthena.k8s.objects import Path, format_path
+
+_TYPE_NAMES = {str: "a string", int: "a whole number", bool: "true or false", list: "a list", dict: "a mapping"}
+_EXPECTED_TYPES = {
+    "string_type": str,
+    **dict.fromkeys(("int_type", "int_parsing", "int_from_float"), int),
+    **dict.fromkeys(("bool_type", "bool_parsing"), bool),
+    **dict.fromkeys(("list_type", "tuple_type", "set_type", "frozen_set_type"), list),
+    **dict.fromkeys(("dict_type", "model_type", "model_attributes_type"), dict),
+}
 
 
 class UserError(Exception):
@@ -35,6 +45,23 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"; expected one of: {', '.join(sorted(by_lower.values()))}" if 0 < len(by_lower) <= 24 else ""
 
 
+def type_advice(expected: type, value: object) -> str:
+    """What to say about a value of another type, with the usual cause in YAML."""
+    message = f"must be {_TYPE_NAMES[expected]}"
+    if value is None:
+        return f"{message}, but is empty"
+    if expected is str and isinstance(value, int | float):
+        return f"{message}; put it in quotes"
+    if expected is str and isinstance(value, dict) and len(value) == 1:
+        return f"{message}; put it in quotes if it holds ': '"
+    if isinstance(value, str) and (
+        (expected is int and re.fullmatch(r"-?[0-9]+", value))
+        or (expected is bool and value.lower() in ("true", "false"))
+    ):
+        return f"{message}; remove the quotes"
+    return f"{message}; start each item with '- '" if expected is list and isinstance(value, dict) else message
+
+
 def model_problems(error: ValidationError, model: type[BaseModel], prefix: Path = ()) -> list[Problem]:
     """pydantic's errors in the manifest's own terms. Values are left out, as they may be secret."""
     messages: dict[str, list[str]] = {}
@@ -44,15 +71,19 @@ def model_problems(error: ValidationError, model: type[BaseModel], prefix: Path 
             message = "unknown field" + suggest(str(path[-1]), siblings)
         elif detail["type"] == "missing":
             message = "is required"
-        elif detail["type"] == "string_type" and isinstance(detail["input"], int | float):
-            message = "must be a string; put it in quotes"
-        elif detail["type"] in ("model_type", "dict_type"):
-            message = "must be a mapping"
+        elif detail["type"] in _EXPECTED_TYPES:
+            message = type_advice(_EXPECTED_TYPES[detail["type"]], detail["input"])
         else:
             message = detail["msg"].removeprefix("Value error, ").replace("Input should", "must")
         messages.setdefault(format_path((*prefix, *path)), []).append(message)
-    # A union fails once for each of its members.
-    return [Problem(path, ", or ".join(dict.fromkeys(texts))) for path, texts in messages.items()]
+    return [Problem(path, _either(list(dict.fromkeys(texts)))) for path, texts in messages.items()]
+
+
+def _either(messages: list[str]) -> str:
+    """A union fails once for each of its members, and advice for one of them may not suit the others."""
+    if len(messages) == 1 or not all(message.startswith("must be ") for message in messages):
+        return ", or ".join(messages)
+    return "must be " + " or ".join(message.removeprefix("must be ").partition(";")[0] for message in messages)
 
 
 def _locate(model: type[BaseModel], location: Path) -> tuple[Path, list[str]]:

@@ -1,5 +1,6 @@
 """The rules that a ModelServing must meet, apart from those of its plugins."""
 
+import re
 from collections.abc import Iterator
 
 from kthena.api import names
@@ -8,17 +9,22 @@ from kthena.api.models import (
     MAX_ROLE_NAME,
     MAX_ROLES,
     MAX_TIER_NAME,
+    Metadata,
     ModelServing,
     ModelServingSpec,
     PodTemplate,
     Role,
     RollingUpdateConfiguration,
+    TemplateMetadata,
 )
 from kthena.api.problems import Problem, suggest
+from kthena.k8s.labels import NAMESPACE, is_label_key, is_label_value
 from kthena.k8s.times import parse_time
 
 # A third of the pods that Kubernetes supports in a whole cluster.
 MAX_PODS = 50_000
+_MAX_POD_NAME = 63
+_LABEL_ADVICE = "at most 63 letters, digits, '-', '_' and '.', starting and ending with a letter or digit"
 
 
 def validate(serving: ModelServing, *, admitting: bool) -> list[Problem]:
@@ -33,7 +39,7 @@ def validate(serving: ModelServing, *, admitting: bool) -> list[Problem]:
         problems += _role(role, f"spec.template.roles[{index}]", spec, admitting)
     problems += _name(serving)
     if admitting:
-        problems += restart_problems(serving)
+        problems += [*restart_problems(serving), *_left_to_the_server(serving)]
     return problems
 
 
@@ -43,23 +49,50 @@ def restart_problems(serving: ModelServing) -> Iterator[Problem]:
             yield Problem(f"metadata.annotations.{key}", "must be a time such as 2030-01-31T12:00:00Z")
 
 
+def _left_to_the_server(serving: ModelServing) -> Iterator[Problem]:
+    """What the API server would refuse, in the ModelServing or in its pods."""
+    if serving.namespace and not NAMESPACE.fullmatch(serving.namespace):
+        yield Problem("metadata.namespace", "must be at most 63 of a-z, 0-9 and inner '-'")
+    yield from _metadata(serving.metadata, "metadata")
+    for index, role in enumerate(serving.spec.template.roles):
+        for key, template in (("entryTemplate", role.entry_template), ("workerTemplate", role.worker_template)):
+            if template is not None:
+                yield from _metadata(template.metadata, f"spec.template.roles[{index}].{key}.metadata")
+    if (serving.spec.revision_history_limit or 0) >= 2**31:
+        yield Problem("spec.revisionHistoryLimit", f"must be at most {2**31 - 1}")
+
+
+def _metadata(metadata: Metadata | TemplateMetadata, path: str) -> Iterator[Problem]:
+    bad_key = f"the key must be an optional 'example.com/' and then {_LABEL_ADVICE}"
+    for key, value in metadata.labels.items():
+        if not is_label_key(key):
+            yield Problem(f"{path}.labels.{key}", bad_key)
+        elif not is_label_value(value):
+            yield Problem(f"{path}.labels.{key}", f"must be {_LABEL_ADVICE}; an annotation can hold any text")
+    for key in metadata.annotations:
+        if not is_label_key(key.lower()):
+            yield Problem(f"{path}.annotations.{key}", bad_key)
+
+
 def _name(serving: ModelServing) -> Iterator[Problem]:
     spec = serving.spec
-    groups = max(0, spec.replicas)
-    groups += Budget.of(spec.rolling_update, groups).max_surge
-    for role in spec.template.roles:
-        if not names.DNS_1035.fullmatch(role.name):
-            continue
-        replicas = max(0, role.replicas)
-        replicas += Budget.of(role, replicas).max_surge
-        longest = names.pod_name(serving.name, groups, role.name, replicas, max(0, role.worker_replicas))
-        if len(longest) > 63:
-            yield Problem(
-                "metadata.name", f"makes pod names such as {longest!r}, {len(longest) - 63} over 63 characters"
-            )
-        elif not names.DNS_1035.fullmatch(longest):
-            yield Problem("metadata.name", "must start with a letter and hold only a-z, 0-9 and '-'")
-            return
+    if not re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", serving.name):
+        yield Problem("metadata.name", "must start with a letter and hold only a-z, 0-9 and inner '-'")
+    # As upstream does, this goes by the counts and not by the highest ordinals.
+    groups = _with_surge(spec.rolling_update, spec.replicas)
+    pod_names = [
+        names.pod_name(serving.name, groups, role.name, _with_surge(role, role.replicas), max(0, role.worker_replicas))
+        for role in spec.template.roles
+        if names.DNS_1035.fullmatch(role.name)
+    ]
+    longest = max(pod_names, key=len, default="")
+    if (excess := len(longest) - _MAX_POD_NAME) > 0:
+        yield Problem("metadata.name", f"makes pod names such as {longest!r}, {excess} over {_MAX_POD_NAME} characters")
+
+
+def _with_surge(settings: Role | RollingUpdateConfiguration, replicas: int) -> int:
+    replicas = max(0, replicas)
+    return replicas + Budget.of(settings, replicas).max_surge
 
 
 def _counts(spec: ModelServingSpec) -> Iterator[Problem]:
@@ -91,7 +124,7 @@ def _template(spec: ModelServingSpec) -> Iterator[Problem]:
         path = f"spec.template.gangPolicy.minRoleReplicas.{name}"
         if (role := spec.role(name)) is None:
             yield Problem(path, "names no role" + suggest(name, role_names))
-        elif not 0 <= minimum <= role.replicas:
+        elif not 0 <= minimum <= max(0, role.replicas):
             yield Problem(path, f"must be between 0 and the role's replicas ({role.replicas})")
     if topology := template.network_topology:
         for key, policy in (("groupPolicy", topology.group_policy), ("rolePolicy", topology.role_policy)):
@@ -141,7 +174,7 @@ def _formats(settings: Role | RollingUpdateConfiguration, path: str) -> list[Pro
         "partition": settings.partition,
     }
     return [
-        Problem(f"{path}.{key}", "must be 0 or more, or a percentage from 0% to 100%")
+        Problem(f"{path}.{key}", "must be an unquoted number from 0, or a percentage from 0% to 100%")
         for key, value in values.items()
         if value is not None and not is_well_formed(value)
     ]
@@ -156,16 +189,16 @@ def _progress(settings: Role | RollingUpdateConfiguration, desired: int, path: s
 
 
 def _pod_template(template: PodTemplate, path: str) -> Iterator[Problem]:
-    if not template.spec.get("containers"):
+    if template.spec.get("containers", []) == []:
         yield Problem(f"{path}.spec.containers", "must list at least one container")
     # The CRD keeps any JSON here, so check the parts that rendering relies on.
     for key in ("containers", "initContainers"):
-        containers = template.spec.get(key) or []
+        containers = template.spec.get(key, [])
         if not _is_list_of_mappings(containers):
             yield Problem(f"{path}.spec.{key}", "must be a list of containers")
             continue
         for index, container in enumerate(containers):
-            if not _is_list_of_mappings(container.get("env") or []):
+            if not _is_list_of_mappings(container.get("env", [])):
                 yield Problem(f"{path}.spec.{key}[{index}].env", "must be a list of names and values")
             image = container.get("image")
             if key == "containers" and isinstance(image, str) and any(letter.isspace() for letter in image):

@@ -1,6 +1,7 @@
 """Commands that need no cluster: render, validate and crd."""
 
 import sys
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -11,34 +12,61 @@ import typer
 from kthena.api import crd as definition
 from kthena.api.documents import MAX_BYTES
 from kthena.api.manifests import Manifests, read_manifests
-from kthena.api.problems import UserError
+from kthena.api.parsing import spelling_problems
+from kthena.api.problems import Problem, UserError
+from kthena.api.salvage import salvaged, without_echoes
 from kthena.cli import options as opt
-from kthena.cli.output import Format, ObjectFormat, print_json, print_objects, print_table, printable, to_yaml
+from kthena.cli.output import (
+    Format,
+    ObjectFormat,
+    plugin_output_aside,
+    print_json,
+    print_objects,
+    print_table,
+    printable,
+    to_yaml,
+)
+from kthena.k8s.objects import Object
 from kthena.plan import preview
+from kthena.plugins.cluster import StaticSource
 from kthena.plugins.registry import Registry
 
 
 def read_input(file: str) -> Manifests:
-    if file == "-":
-        return read_manifests(sys.stdin.buffer.read(MAX_BYTES + 1), "<stdin>")
+    source = "<stdin>" if file == "-" else file
     try:
-        with Path(file).open("rb") as stream:
-            return read_manifests(stream.read(MAX_BYTES + 1), file)
+        with nullcontext(sys.stdin.buffer) if file == "-" else Path(file).open("rb") as stream:
+            return read_manifests(stream.read(MAX_BYTES + 1), source)
     except OSError as error:
-        raise UserError(f"{file}: {error.strerror}") from None
+        raise UserError(f"{source}: {error.strerror}") from None
 
 
 def errors_in(manifests: Manifests, registry: Registry) -> list[str]:
+    """In the order of their lines."""
     errors = list(manifests.errors)
     for document in manifests.servings:
-        errors += manifests.located(document, preview.check_fully(document.value, registry, manifests.others))
-    return errors
+        with plugin_output_aside():
+            errors += manifests.located(document, _problems(document.value, registry, manifests.others))
+    start = len(manifests.servings[0].source) + 1
+    return sorted(dict.fromkeys(map(printable, errors)), key=lambda error: _line_in(error, start))
+
+
+def _line_in(error: str, start: int) -> int:
+    number = error[start:].partition(":")[0]
+    return int(number) if number.isdecimal() else 0
+
+
+def _problems(manifest: Object, registry: Registry, others: list[Object]) -> list[Problem]:
+    misspelt = spelling_problems(manifest)
+    if not misspelt:
+        return preview.check_fully(manifest, registry, others)
+    return without_echoes(misspelt, preview.check(salvaged(manifest), registry, StaticSource(others)))
 
 
 def read_valid(file: str, registry: Registry) -> Manifests:
     manifests = read_input(file)
     if errors := errors_in(manifests, registry):
-        raise UserError("\n".join(map(printable, errors)))
+        raise UserError("\n".join(errors))
     return manifests
 
 
@@ -51,7 +79,8 @@ def validate(
     plugin_settings: opt.PluginSettings = None,
 ) -> None:
     """Check ModelServings and their plugin chains."""
-    registry = opt.PluginFlags(plugin, default_plugins, allow_plugins, plugin_settings).registry()
+    with plugin_output_aside():
+        registry = opt.PluginFlags(plugin, default_plugins, allow_plugins, plugin_settings).registry()
     if output is Format.TEXT:
         for document in read_valid(file, registry).servings:
             print(f"{document.value['metadata']['name']}: valid")
@@ -59,7 +88,7 @@ def validate(
     try:
         errors = errors_in(read_input(file), registry)
     except UserError as error:
-        errors = str(error).splitlines()
+        errors = [printable(line) for line in str(error).split("\n")]
     print_json({"valid": not errors, "errors": errors})
     raise typer.Exit(1 if errors else 0)
 
@@ -74,13 +103,14 @@ def render(
     plugin_settings: opt.PluginSettings = None,
 ) -> None:
     """Print the objects that the controller would create."""
-    registry = opt.PluginFlags(plugin, default_plugins, allow_plugins, plugin_settings).registry()
-    manifests = read_valid(file, registry)
-    rehearsals = [preview.rehearse(document.value, registry, manifests.others) for document in manifests.servings]
+    with plugin_output_aside():
+        registry = opt.PluginFlags(plugin, default_plugins, allow_plugins, plugin_settings).registry()
+        manifests = read_valid(file, registry)
+        rehearsals = [preview.rehearse(document.value, registry, manifests.others) for document in manifests.servings]
+        changes = [change for each in rehearsals for change in preview.explain(each, registry)] if explain else []
     if not explain:
         print_objects([obj for rehearsal in rehearsals for obj in preview.rendered_objects(rehearsal)], output)
         return
-    changes = [change for rehearsal in rehearsals for change in preview.explain(rehearsal, registry)]
     if output is ObjectFormat.JSON:
         print_json(list(map(asdict, changes)))
         return

@@ -1,7 +1,10 @@
 """Printing results, and text that came from a spec or a cluster."""
 
+import json
 import re
+import sys
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, redirect_stdout
 from enum import StrEnum
 from typing import Any
 
@@ -9,7 +12,7 @@ import orjson
 import yaml
 
 # Control characters, and those that reorder text, could redraw the terminal or forge a log line.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Format(StrEnum):
@@ -26,7 +29,12 @@ def printable(text: str, *, keep_lines: bool = False) -> str:
     return _UNPRINTABLE.sub(lambda match: "\n" if keep_lines and match[0] == "\n" else ascii(match[0])[1:-1], text)
 
 
-class _Dumper(yaml.SafeDumper):
+def plugin_output_aside() -> AbstractContextManager[object]:
+    """Sends what plugins print to standard error, where it cannot spoil a result that is piped on."""
+    return redirect_stdout(sys.stderr)
+
+
+class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
@@ -45,10 +53,14 @@ def to_yaml(documents: Iterable[Any]) -> str:
 
 
 def print_json(value: Any) -> None:
-    print(orjson.dumps(value, option=orjson.OPT_INDENT_2).decode())
+    text = orjson.dumps(value, option=orjson.OPT_INDENT_2).decode()
+    # ASCII is safe in any terminal and any encoding.
+    print(re.sub("[^\x00-\x7e]+", lambda match: json.dumps(match[0])[1:-1], text))
 
 
 def print_objects(objects: Sequence[Any], output: ObjectFormat) -> None:
+    """Keys are sorted, as the API server keeps them, so their order in the input leaves no trace."""
+    objects = orjson.loads(orjson.dumps(objects, option=orjson.OPT_SORT_KEYS))
     if output is ObjectFormat.JSON:
         print_json({"apiVersion": "v1", "kind": "List", "items": objects})
     else:

@@ -1,6 +1,7 @@
 """`kthena plugins`: what is installed."""
 
 import inspect
+from collections.abc import Collection, Iterator
 from typing import Annotated, Any
 
 import orjson
@@ -9,7 +10,7 @@ from pydantic import BaseModel
 
 from kthena.api.problems import UserError
 from kthena.cli import options as opt
-from kthena.cli.output import Format, print_json, print_table, printable
+from kthena.cli.output import Format, plugin_output_aside, print_json, print_table, printable
 from kthena.k8s.objects import Object
 from kthena.plugins.base import live_fields, settings_model
 from kthena.plugins.inspection import HOOKS
@@ -25,11 +26,13 @@ def plugins(
     plugin_settings: opt.PluginSettings = None,
 ) -> None:
     """List the installed plugins, or describe one."""
-    registry = opt.PluginFlags(plugin, default_plugins, allow_plugins, plugin_settings).registry()
+    with plugin_output_aside():
+        registry = opt.PluginFlags(plugin, default_plugins, allow_plugins, plugin_settings).registry()
+        found = registry.all() if name is None else [registry.get(name)]
     if name is not None:
-        _describe(registry.get(name), registry, output)
+        _describe(found[0], registry, output)
         return
-    summaries = [_summary(installed, registry) for installed in registry.all()]
+    summaries = [_summary(installed, registry) for installed in found]
     if output is Format.JSON:
         print_json(summaries)
         return
@@ -79,20 +82,31 @@ def _describe(installed: Installed, registry: Registry, output: Format) -> None:
     )
     print_table([(f"{key.title()}:", ", ".join(details[key]) or "-") for key in ("hooks", "reads", "writes")])
     for title, schema in (("Config", details["schema"]), ("Operator settings", details["settingsSchema"])):
-        rows = [
-            (
-                key + " (live)" * (title == "Config" and key in live),
-                _type(field),
-                _default(key, schema),
-                " ".join(field.get("description", "").split()),
-            )
-            for key, field in schema.get("properties", {}).items()
-        ]
+        rows = list(_field_rows(schema, schema.get("$defs", {}), live if title == "Config" else ()))
         if rows:
             print(f"\n{title}:")
             print_table([("FIELD", "TYPE", "DEFAULT", "MEANING"), *rows], indent="  ")
     print("\nSchema:")
     print_json(details["schema"])
+
+
+def _field_rows(
+    schema: Object, definitions: Object, live: Collection[str], prefix: str = ""
+) -> Iterator[tuple[str, str, str, str]]:
+    """One row for each field, followed by those of the fields inside it."""
+    for key, field in schema.get("properties", {}).items():
+        meaning = " ".join(field.get("description", "").split())
+        yield prefix + key + " (live)" * (key in live), _type(field, definitions), _default(key, schema), meaning
+        for option in field.get("anyOf", [field]):
+            name = _referred(option.get("items", option))
+            if name in definitions:
+                # A model may hold itself, so each is opened only once on the way down.
+                rest = {other: definition for other, definition in definitions.items() if other != name}
+                yield from _field_rows(definitions[name], rest, (), f"{prefix}{key}{'[]' * ('items' in option)}.")
+
+
+def _referred(field: Any) -> str:
+    return str(field.get("$ref", "")).rpartition("/")[2] if isinstance(field, dict) else ""
 
 
 def _schema(model: type[BaseModel]) -> Object:
@@ -109,9 +123,15 @@ def _default(key: str, schema: Object) -> str:
     )
 
 
-def _type(field: Any) -> str:
-    if "anyOf" in field:
-        return " or ".join(dict.fromkeys(_type(option) for option in field["anyOf"] if option.get("type") != "null"))
+def _type(field: Any, definitions: Object) -> str:
+    if not isinstance(field, dict):
+        return "any"
+    if "$ref" in field:
+        return _type(definitions.get(_referred(field), {"type": "object"}), {})
+    if options := field.get("anyOf") or field.get("oneOf"):
+        return " or ".join(dict.fromkeys(_type(each, definitions) for each in options if each.get("type") != "null"))
     if "enum" in field or "const" in field:
         return " or ".join(map(str, field.get("enum") or [field["const"]]))
-    return str(field.get("format") or field.get("type") or field.get("$ref", "any").rpartition("/")[2])
+    if field.get("items"):
+        return f"list of {_type(field['items'], definitions)}"
+    return str(field.get("format") or field.get("type") or "any")

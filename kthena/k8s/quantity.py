@@ -16,7 +16,7 @@ def parse_quantity(value: object) -> Fraction:
     """The exact amount. Raises `ValueError` for anything that is not a quantity."""
     match = _QUANTITY.fullmatch(str(value).strip())
     if match is None:
-        raise ValueError(f"{value!r} is not a quantity such as 2, 500m or 8Gi")
+        raise ValueError(f"{value!r:.60} is not a quantity such as 2, 500m or 8Gi")
     suffix = match[2] or ""
     scale = _BINARY.get(suffix) or _DECIMAL.get(suffix) or Fraction(10) ** int(suffix[1:])
     return Fraction(match[1]) * scale
@@ -44,4 +44,4 @@ def same_quantity(left: object, right: object) -> bool:
 
 def holds_quantity(parent: str | int, key: str | int) -> bool:
     """Whether the field `parent.key` of a Kubernetes object is a quantity."""
-    return parent in ("limits", "requests", "overhead") or key in ("sizeLimit", "divisor")
+    return parent in ("limits", "requests", "overhead", "hard") or key in ("sizeLimit", "divisor", "averageValue")

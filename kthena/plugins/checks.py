@@ -70,7 +70,10 @@ def revision_label(value: object) -> str | None:
 
 
 def problems(value: object) -> list[Problem]:
-    return _items(value, Problem, "Problem")
+    found = _items(value, Problem, "Problem")
+    if not all(isinstance(text, str) for problem in found for text in (problem.path, problem.message)):
+        raise ContractError("returned a Problem whose path or message is not a str")
+    return found
 
 
 def conditions(value: object) -> list[Condition]:
@@ -78,7 +81,12 @@ def conditions(value: object) -> list[Condition]:
 
 
 def entries(value: object) -> list[PluginEntry] | None:
-    return None if value is None else _items(value, PluginEntry, "PluginEntry")
+    if value is None:
+        return None
+    found = _items(value, PluginEntry, "PluginEntry")
+    # A revision stores them, so a config that is not JSON must fail here, where the plugin gets the blame.
+    canonical([entry.to_json() for entry in found])
+    return found
 
 
 def companions(value: object, installed: Installed, namespace: str) -> list[Declared]:
@@ -87,7 +95,7 @@ def companions(value: object, installed: Installed, namespace: str) -> list[Decl
     declared = []
     for body in without_nulls(clone(_items(value, dict, "objects as dicts"))):
         kind = kinds.get((body.get("apiVersion"), body.get("kind")))
-        metadata = body.get("metadata") or {}
+        metadata = body["metadata"] if isinstance(body.get("metadata"), dict) else {}
         what = f"{body.get('kind')} {metadata.get('name')!r}"
         if kind is None:
             raise ContractError(f"returned {what} of {body.get('apiVersion')}, a kind that is not in its `writes`")
@@ -118,12 +126,14 @@ def step(value: object) -> Step | None:
         return None
     if not isinstance(value, Step):
         raise _wrong(value, "a Step or None")
+    if not (isinstance(value.counts, Mapping | None) and isinstance(value.check, str | None)):
+        raise ContractError("gave counts that are not a mapping, or a check that is not a str")
     for revision, count in (value.counts or {}).items():
         if not isinstance(revision, str) or type(count) is not int or count < 0:
             raise ContractError(f"gave the count {count!r} for {revision!r}; counts are whole numbers from 0")
-    numbers = (value.drain_seconds, value.max_unavailable, value.wake_at or 0)
+    numbers = (value.drain_seconds, value.max_unavailable, value.wake_at or 0, value.deadline or 0)
     if not all(isinstance(number, int | float) and math.isfinite(number) for number in numbers):
-        raise ContractError("gave a drain_seconds, max_unavailable or wake_at that is not a number")
+        raise ContractError("gave a drain_seconds, max_unavailable, wake_at or deadline that is not a number")
     if len(canonical(dict(value.state))) > _MAX_STATE_BYTES:
         raise ContractError(f"gave a state of more than {_MAX_STATE_BYTES} bytes")
     return replace(
@@ -137,7 +147,7 @@ def step(value: object) -> Step | None:
 
 def check(value: object) -> Check:
     if isinstance(value, Check) and isinstance(value.passed, bool | None):
-        return value
+        return replace(value, message=str(value.message))
     raise _wrong(value, "a Check")
 
 
@@ -162,14 +172,26 @@ def identity_guard(pod: Pod) -> Callable[[], None]:
         for key, value in _identity(pod).items():
             if value != expected[key]:
                 raise ContractError(f"changed the pod's {key}, which only the controller may set")
-        if not (isinstance(pod.get("spec"), dict) and pod["spec"].get("containers")):
-            raise ContractError("left the pod with no containers")
+        _check_outline(pod)
 
     return check
+
+
+def _check_outline(pod: Pod) -> None:
+    """The parts that the core and later plugins rely on. The API server judges the rest."""
+    if not (isinstance(pod.get("spec"), dict) and pod["spec"].get("containers")):
+        raise ContractError("left the pod with no containers")
+    for key in ("containers", "initContainers"):
+        listed = pod["spec"].get(key, [])
+        if not (isinstance(listed, list | tuple) and all(isinstance(each, dict) for each in listed)):
+            raise ContractError(f"left spec.{key} as something other than a list of dicts")
+    text_map(pod["metadata"]["labels"], "pod labels")
+    text_map(pod["metadata"].setdefault("annotations", {}), "pod annotations")
 
 
 def _identity(pod: Pod) -> Object:
     metadata = pod.get("metadata") or {}
     labels = metadata.get("labels") or {}
-    identity = {key: metadata.get(key) for key in ("name", "namespace", "ownerReferences")}
+    identity = {key: pod.get(key) for key in ("apiVersion", "kind")}
+    identity |= {key: metadata.get(key) for key in ("name", "namespace", "ownerReferences")}
     return identity | {key: labels.get(key) for key in IDENTITY_LABELS}

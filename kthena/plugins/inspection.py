@@ -31,7 +31,9 @@ class Implementation:
         self.options: dict[str, Any] = dict(getattr(function, f"{PROJECT}_impl"))
         self.hook: str = self.options.get("specname") or attribute
         self.is_wrapper = bool(self.options.get("wrapper"))
-        self.parameters = list(inspect.signature(function).parameters.values())[takes_self:]
+        parameters = list(inspect.signature(function).parameters.values())
+        self.lacks_self = takes_self and (not parameters or parameters[0].name in HOOKS.get(self.hook, ()))
+        self.parameters = parameters[takes_self:]
         self.arguments = tuple(parameter.name for parameter in self.parameters)
 
 
@@ -56,6 +58,12 @@ def faults(plugin: object) -> list[str]:
         for attribute, function, _ in _methods(plugin)
         if attribute in HOOKS and not hasattr(function, f"{PROJECT}_impl")
     ]
+    methods = {attribute for attribute, _, _ in _methods(plugin)}
+    found += [
+        f"{hook} must be a plain method"
+        for hook in HOOKS
+        if hook not in methods and inspect.getattr_static(plugin, hook, None) is not None
+    ]
     implemented = implementations(plugin)
     found += [f"{each.hook} {fault}" for each in implemented for fault in _implementation_faults(each)]
     hooks = [each.hook for each in implemented]
@@ -74,6 +82,8 @@ def _implementation_faults(each: Implementation) -> Iterator[str]:
     if each.hook not in HOOKS:
         yield "is not a hook" + suggest(each.hook, HOOKS)
         return
+    if each.lacks_self:
+        yield "must take self as its first argument"
     for parameter in each.parameters:
         if parameter.name not in HOOKS[each.hook]:
             yield f"has no argument {parameter.name!r}" + suggest(parameter.name, HOOKS[each.hook])

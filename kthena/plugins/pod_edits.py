@@ -27,6 +27,8 @@ def container(pod: Pod, name: str | None = None) -> Object:
 
 def set_env(container: Object, name: str, value: str, *, overwrite: bool = False) -> None:
     """Adds a variable. One that is already there stays, unless `overwrite` is set."""
+    if not isinstance(value, str):
+        raise TypeError(f"the value of {name} must be a str, not {type(value).__name__}")
     env = container.setdefault("env", [])
     present = [entry for entry in env if entry.get("name") == name]
     if not present:

@@ -108,7 +108,11 @@ class Registry:
         except ValidationError as error:
             problems = model_problems(error, settings_model(plugin), (name, "settings"))
             raise UserError("has bad --plugin-settings: " + "; ".join(map(str, problems))) from None
+        except Exception as error:
+            raise UserError(f"failed to read its settings: {type(error).__name__}: {error}") from error
         hooks = {each.hook: each for each in implementations(plugin)}
+        if "expand_chain" in hooks and name in self.defaults:
+            raise UserError("rewrites the chain, so it must be listed in spec.plugins and cannot be a default")
         return Installed(name, claims, plugin, None, hooks, settings, choice.allow_cluster_scoped)
 
 
@@ -130,7 +134,8 @@ def _claims(extra: Mapping[str, str | type[Plugin]]) -> dict[str, list[Claim]]:
 def _import(target: str | type[Plugin]) -> Any:
     if not isinstance(target, str):
         return target
-    module, _, attribute = target.partition(":")
+    # An entry point may end with "[extra]".
+    module, _, attribute = target.partition("[")[0].partition(":")
     try:
         found: Any = importlib.import_module(module.strip())
         for part in attribute.strip().split(".") if attribute else ():
