@@ -1,0 +1,181 @@
+from collections.abc import Iterator
+
+from kthena import Check, Condition, Context, Pod, PodContext, Problem, ServingContext, hookimpl
+from plugins_builtin._routing import (
+    SERVICE,
+    Object,
+    app_labels,
+    at_revision,
+    listing_problems,
+    live_revisions,
+    missing_crd,
+    not_ready,
+    ready,
+    routed_names,
+    selector,
+    serving_groups,
+    stopped,
+    worst,
+)
+from plugins_builtin.endpoint_picker import access, model_pods
+from plugins_builtin.endpoint_picker.access import ACCOUNT, CLUSTER_BINDING, ROLE, ROLE_BINDING
+from plugins_builtin.endpoint_picker.flags import has_flag
+from plugins_builtin.endpoint_picker.options import Options, PickerSettings, Sidecar, options_in, route_port
+from plugins_builtin.endpoint_picker.pod import pod_spec, ports
+from plugins_builtin.endpoint_picker.pools import (
+    ALPHA_POOL,
+    POOL,
+    POOL_READY,
+    pool,
+    pool_condition,
+    pool_name,
+    served_kinds,
+)
+from plugins_builtin.endpoint_picker.scheduling import CONFIG_MAP, ConfigNotFoundError
+from plugins_builtin.endpoint_picker.template import MAIN, account_of, containers_by_path
+from plugins_builtin.endpoint_picker.workload import (
+    DEPLOYMENT,
+    LEASE,
+    PICKER_READY,
+    Picker,
+    deployment_name,
+    is_available,
+    service_name,
+)
+
+
+class EndpointPicker(Options):
+    """Runs llm-d's endpoint picker and its InferencePool, with which a gateway chooses a pod for each request."""
+
+    reads = (ACCOUNT, CONFIG_MAP, POOL, ALPHA_POOL)
+    writes = (ACCOUNT, ROLE, ROLE_BINDING, CLUSTER_BINDING, LEASE, DEPLOYMENT, SERVICE, POOL, ALPHA_POOL)
+    grants = access.GRANTS
+    routes_traffic = True
+
+    class Settings(PickerSettings):
+        pass
+
+    @hookimpl
+    def validate_spec(self, ctx: Context) -> Iterator[Problem]:
+        yield from listing_problems(self, ctx)
+        yield from self.split_problems(ctx)
+        yield from model_pods.decode_problems(self, ctx)
+        yield from self._port_problems(ctx)
+        yield from self._account_problems(ctx)
+        yield from self.template.privilege_problems()
+        for flag in ("pool-name", "pool-namespace"):
+            if has_flag(self.template.container(MAIN) or {}, flag):
+                yield Problem("config.template", f"cannot set --{flag}; for a pool of your own, use poolRef")
+        for _, each in containers_by_path(pod_spec(self, ())):
+            if not each.get("image"):
+                message = f"adds the container {each['name']!r} with no image; the picker's own is {MAIN!r}"
+                yield Problem("config.template", message)
+
+    def _port_problems(self, ctx: Context) -> Iterator[Problem]:
+        port = self.target_port(ctx)
+        source = "sidecar.port" if self.split(ctx.model_serving) else "port"
+        for what, written in (("port", self.port), ("the port of gateway-route", route_port(ctx))):
+            if written not in (None, port):
+                yield Problem(f"config.{source}", f"is {port}, but {what} is {written}; they must be the same")
+
+    def _account_problems(self, ctx: Context) -> Iterator[Problem]:
+        own, named = access.own_picker_account(ctx), self.template.account
+        if named not in (None, own) and not self.settings.allows(ctx, named):
+            yield Problem(
+                "config.template.spec.serviceAccountName",
+                f"needs the operator to list {ctx.model_serving.namespace}/{named} in the setting existingAccounts",
+            )
+        for index, role in enumerate(ctx.model_serving.spec.template.roles):
+            for key, template in (("entryTemplate", role.entry_template), ("workerTemplate", role.worker_template)):
+                if template is not None and account_of(template.spec) == own:
+                    path = f"spec.template.roles[{index}].{key}.spec.serviceAccountName"
+                    yield Problem(path, f"cannot be {own}, which is the picker's account")
+
+    @hookimpl
+    def on_pod_create(self, pod: Pod, ctx: PodContext) -> None:
+        model_pods.shape(self, pod, ctx)
+
+    @hookimpl
+    def serving_companions(self, ctx: ServingContext) -> Iterator[Object]:
+        pickers, sidecars = self._pickers(ctx), _sidecars(ctx)
+        if self.pool_ref is None:
+            yield from access.picker_access(self, ctx, [each.lease_name for each in pickers if each.elects_leader])
+        if sidecars:
+            yield from access.sidecar_access(self, ctx, sorted({account for _, account in sidecars}))
+        for picker in pickers:
+            yield from picker.objects()
+        pools = [picker.revision for picker in pickers]
+        # Sidecars call only the members of this pool. Its name is in their pods, so it stays whatever the routing.
+        if None not in pools and any(sidecar.pool is None for sidecar, _ in sidecars):
+            pools.append(None)
+        for revision in pools:
+            yield from self._pools(ctx, revision)
+
+    def _pickers(self, ctx: ServingContext) -> list[Picker]:
+        if self.pool_ref is not None:
+            return []
+        # When steering is switched on, the one picker goes on serving until the route has left it.
+        shared = [None] if not ctx.steered or pool_name(ctx, None) in routed_names(ctx) else []
+        return [Picker(self, ctx, revision) for revision in (*shared, *(live_revisions(ctx) if ctx.steered else ()))]
+
+    def _pools(self, ctx: ServingContext, revision: str | None) -> Iterator[Object]:
+        own = at_revision(ctx, revision)
+        port = (options_in(own) or self).target_port(own)
+        picker, labels = (service_name(ctx, revision), ports(self)["grpc"]), app_labels(ctx, access.COMPONENT)
+        # With neither CRD, asking for one makes the core warn.
+        for kind in served_kinds(ctx) or [POOL]:
+            yield pool(kind, pool_name(ctx, revision), labels, selector(ctx, revision), port, picker)
+
+    @hookimpl
+    def check_rollout(self, revision: str, ctx: ServingContext) -> Check:
+        """A revision gets no traffic without its picker, so the others must not shrink any further meanwhile."""
+        if self.pool_ref or self.replicas == 0 or revision not in live_revisions(ctx) or is_available(ctx, revision):
+            return Check(True)
+        return Check(None, f"the picker {deployment_name(ctx, revision)} is not available yet")
+
+    @hookimpl
+    def status_conditions(self, ctx: ServingContext) -> Iterator[Condition]:
+        # A picker that starts beside its revision's first pods takes nothing from the service.
+        pickers, serving = self._pickers(ctx), serving_groups(ctx)
+        needed = [each for each in pickers if each.revision is None or each.revision in serving] or pickers
+        yield stopped(POOL_READY) if ctx.stopped else self._pool_condition(ctx, needed)
+        if self.pool_ref is None:
+            yield stopped(PICKER_READY) if ctx.stopped else self._picker_condition(ctx, needed)
+        unbound = sorted({account for _, account in _sidecars(ctx) if not access.may_bind(self, ctx, account)})
+        if unbound and not ctx.stopped:
+            message = (
+                f"the routing sidecar runs as {', '.join(unbound)}, which the setting existingAccounts does not list; "
+                f"it works only if you bind the Role {access.sidecar_role(ctx)} to that account yourself"
+            )
+            yield Condition("SidecarAccountBound", None, "AccountNotListed", message)
+
+    def _pool_condition(self, ctx: ServingContext, pickers: list[Picker]) -> Condition:
+        served = served_kinds(ctx)
+        if not served:
+            return missing_crd(POOL_READY, POOL)
+        for sidecar, _ in _sidecars(ctx):
+            if sidecar.pool_group not in (kind.group for kind in served):
+                missing = missing_crd(POOL_READY, ALPHA_POOL if POOL in served else POOL)
+                remedy = f", or set sidecar.poolGroup to {served[0].group}"
+                return not_ready(POOL_READY, missing.reason, missing.message + remedy)
+        has_route = "gateway-route" in ctx.plugins
+        if self.pool_ref is not None:
+            return pool_condition(ctx, self.pool_ref.name, routed=has_route, external=True)
+        names, routed = [pool_name(ctx, picker.revision) for picker in pickers], routed_names(ctx)
+        found = [pool_condition(ctx, name, routed=name in routed or (has_route and not ctx.steered)) for name in names]
+        return worst(found, found[0] if found else ready(POOL_READY))
+
+    def _picker_condition(self, ctx: ServingContext, pickers: list[Picker]) -> Condition:
+        account = access.picker_account(self, ctx)
+        if account != access.own_picker_account(ctx) and ctx.cluster.get(ACCOUNT, account) is None:
+            return not_ready(PICKER_READY, "ServiceAccountNotFound", f"ServiceAccount {account} does not exist")
+        try:
+            return worst((picker.condition() for picker in pickers), ready(PICKER_READY))
+        except ConfigNotFoundError as error:
+            return not_ready(PICKER_READY, "ConfigNotFound", str(error))
+
+
+def _sidecars(ctx: ServingContext) -> list[tuple[Sidecar, str]]:
+    """Those of the live spec and of every revision that still has pods, each with its account."""
+    found = (model_pods.sidecar_in(at_revision(ctx, revision)) for revision in (None, *live_revisions(ctx)))
+    return [each for each in found if each]

@@ -1,0 +1,86 @@
+"""What gateways say about themselves and about the route."""
+
+from collections.abc import Iterator, Sequence
+
+from kthena import Condition, Context
+from plugins_builtin._routing import (
+    GATEWAY,
+    HTTP_ROUTE,
+    Object,
+    ParentReference,
+    entry_of,
+    is_stale,
+    is_written,
+    missing_crd,
+    not_ready,
+    objection,
+    ready,
+)
+
+GATEWAYS_READY = "GatewaysReady"
+ROUTES_READY = "HTTPRoutesReady"
+
+
+def gateways_condition(ctx: Context, parents: Sequence[ParentReference]) -> Condition:
+    if not ctx.cluster.serves(GATEWAY):
+        return missing_crd(GATEWAYS_READY, GATEWAY)
+    for parent in parents:
+        if (parent.group, parent.kind) != (GATEWAY.group, GATEWAY.kind):
+            continue
+        namespace = parent.namespace or ctx.model_serving.namespace
+        gateway, what = ctx.cluster.get(GATEWAY, parent.name, namespace), f"Gateway {namespace}/{parent.name}"
+        if gateway is None:
+            return not_ready(GATEWAYS_READY, "RefsInvalid", f"{what} does not exist")
+        if why := objection(gateway.get("status") or {}, "Programmed", gateway):
+            return not_ready(GATEWAYS_READY, "GatewaysNotReady", f"{what}: {why}")
+    return ready(GATEWAYS_READY)
+
+
+def route_condition(ctx: Context, wanted: Object) -> Condition:
+    if not ctx.cluster.serves(HTTP_ROUTE):
+        return missing_crd(ROUTES_READY, HTTP_ROUTE)
+    name = wanted["metadata"]["name"]
+    live = ctx.cluster.get(HTTP_ROUTE, name)
+    if live is None or not is_written(wanted, live):
+        why: str | None = f"it is being {'updated' if live else 'created'}"
+    else:
+        why = next(_objections(ctx, live), None)
+    return not_ready(ROUTES_READY, "HTTPRoutesNotReady", f"HTTPRoute {name}: {why}") if why else ready(ROUTES_READY)
+
+
+def _objections(ctx: Context, route: Object) -> Iterator[str]:
+    for parent in route["spec"].get("parentRefs", ()):
+        # Policy controllers add entries of their own, with other conditions. Those of a former parent may linger.
+        verdicts = [
+            entry
+            for entry in _entries(route)
+            if identity(ctx, entry.get("parentRef", {})) == identity(ctx, parent) and entry_of(entry, "Accepted")
+        ]
+        if not verdicts:
+            yield f"{parent['name']} has not accepted it yet"
+        for entry in verdicts:
+            for condition_type in ("Accepted", "ResolvedRefs"):
+                if why := objection(entry, condition_type, route):
+                    yield f"at {parent['name']}, {why}"
+
+
+def identity(ctx: Context, reference: Object) -> tuple[object, ...]:
+    """A parent reference after its defaults: group, kind, namespace, name, section and port."""
+    return (
+        reference.get("group", GATEWAY.group),
+        reference.get("kind", GATEWAY.kind),
+        reference.get("namespace", ctx.model_serving.namespace),
+        *map(reference.get, ("name", "sectionName", "port")),
+    )
+
+
+def refuses_backend_kind(route: Object) -> bool:
+    verdicts = filter(None, (entry_of(entry, "ResolvedRefs") for entry in _entries(route)))
+    return any(
+        (each.get("status"), each.get("reason")) == ("False", "InvalidKind") and not is_stale(each, route)
+        for each in verdicts
+    )
+
+
+def _entries(route: Object) -> list[Object]:
+    return (route.get("status") or {}).get("parents") or []

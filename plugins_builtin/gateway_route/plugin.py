@@ -1,0 +1,154 @@
+import re
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from kthena import Condition, ConfigModel, Context, Live, Plugin, Problem, ServingContext, hookimpl
+from plugins_builtin._routing import (
+    DEFAULT_PORT,
+    DNS_NAME,
+    GATEWAY,
+    HTTP_ROUTE,
+    SERVICE,
+    Object,
+    ParentReference,
+    Port,
+    annotate,
+    app_labels,
+    at_revision,
+    listing_problems,
+    live_revisions,
+    manifest,
+    route_name,
+    selector,
+    stamp,
+    stopped,
+)
+from plugins_builtin.endpoint_picker.options import options_in
+from plugins_builtin.endpoint_picker.pools import pool_name
+from plugins_builtin.gateway_route import backends, health
+from plugins_builtin.gateway_route.backends import backend, service_name
+
+# The picker reads the model and the prompt from the body, and understands only these.
+_PICKED_PATHS = ("/v1/completions", "/v1/chat/completions", "/v1/responses")
+_COMPONENT = "router"
+# The Gateway API's 1024, less room for the paths above.
+_MAX_PREFIX = 1000
+_SEGMENT = re.compile(r"(?!\.\.?$)([-A-Za-z0-9._~!$&'()*+,;=:@]|%(?!2[fF])[0-9a-fA-F]{2})+")
+
+
+def _path_prefix(path: str) -> str:
+    segments = path.removesuffix("/").split("/")
+    if not path.startswith("/") or len(path) > _MAX_PREFIX or not all(map(_SEGMENT.fullmatch, segments[1:])):
+        raise ValueError("must be a URL path such as /team/llm, with no empty, '.' or '..' segment")
+    return path
+
+
+def _hostname(name: str) -> str:
+    if len(name) > 253 or not re.fullmatch(rf"(\*\.)?{DNS_NAME}", name):
+        raise ValueError("must be a lower-case host name such as llm.example.com or *.example.com, with no port")
+    return name
+
+
+class GatewayRoute(Plugin):
+    """Routes requests from Gateways to the ModelServing: through its picker if it has one, else through a Service."""
+
+    reads = (GATEWAY,)
+    writes = (HTTP_ROUTE, SERVICE)
+    routes_traffic = True
+
+    gateways: Live[Annotated[list[ParentReference], Field(max_length=32)]] = []
+    """The route's parents. When empty, the operator's `defaultGateways`."""
+    hostnames: Live[Annotated[list[Annotated[str, AfterValidator(_hostname)]], Field(max_length=16)]] = []
+    """The hosts to answer for. When empty, all that the listeners take."""
+    path_prefix: Live[Annotated[str, AfterValidator(_path_prefix)] | None] = None
+    """Where the model is served; it is taken off before a request is passed on. `/NAMESPACE/NAME` when unset."""
+    port: Live[Port | None] = None
+    """The entry pods' port. When unset, that of `endpoint-picker`, else 8000."""
+
+    class Settings(ConfigModel):
+        default_gateways: list[ParentReference] = []
+        """The parents of a route that names none."""
+
+    @property
+    def _parents(self) -> Sequence[ParentReference]:
+        return self.gateways or self.settings.default_gateways
+
+    @hookimpl
+    def validate_spec(self, ctx: Context) -> Iterator[Problem]:
+        yield from listing_problems(self, ctx)
+        if not self._parents:
+            yield Problem("config.gateways", "is required, since the operator has set no defaultGateways")
+        identities = [health.identity(ctx, parent.to_json()) for parent in self.gateways]
+        for (_, one), (index, other) in combinations(enumerate(identities), 2):
+            if one[:4] == other[:4] and (one[4] == other[4] or None in (one[4], other[4])):
+                yield Problem(f"config.gateways[{index}]", "repeats a parent; give each a sectionName of its own")
+
+    @hookimpl
+    def serving_companions(self, ctx: ServingContext) -> Iterator[Object]:
+        by_revision = ctx.steered and options_in(ctx) is None
+        for revision in (None, *(live_revisions(ctx) if by_revision else ())):
+            yield self._service(ctx, revision)
+        yield self._route(ctx)
+
+    @hookimpl
+    def status_conditions(self, ctx: ServingContext) -> Iterator[Condition]:
+        if ctx.stopped:
+            yield from map(stopped, (health.GATEWAYS_READY, health.ROUTES_READY))
+        elif self._parents:
+            yield health.gateways_condition(ctx, self._parents)
+            yield health.route_condition(ctx, self._route(ctx))
+
+    def _port(self, ctx: Context) -> int:
+        picker = options_in(ctx)
+        return picker.target_port(ctx) if picker else self.port or DEFAULT_PORT
+
+    def _service(self, ctx: ServingContext, revision: str | None) -> Object:
+        port = {"name": "http", "port": self._port(ctx), "targetPort": self._port(ctx), "protocol": "TCP"}
+        spec = {"selector": selector(ctx, revision, _decode_role(ctx)), "ports": [port]}
+        return manifest(SERVICE, service_name(ctx, revision), app_labels(ctx, _COMPONENT), spec=spec)
+
+    def _route(self, ctx: ServingContext) -> Object:
+        serving, picker, port = ctx.model_serving, options_in(ctx), self._port(ctx)
+        prefix = (self.path_prefix or f"/{serving.namespace}/{serving.name}").removesuffix("/")
+        shares = {None: 100} if picker else backends.service_shares(ctx)
+        services = [backend(SERVICE, service_name(ctx, each), port, share) for each, share in shares.items()]
+        rules = [_rule(prefix, "", services)]
+        kind, version = backends.pool_kind(ctx) if picker else (None, None)
+        if picker and kind:
+            pools = [
+                backend(kind, picker.pool_ref.name if picker.pool_ref else pool_name(ctx, each), port, share)
+                for each, share in backends.pool_shares(ctx, picker, kind).items()
+            ]
+            rules[:0] = [_rule(prefix, path, pools) for path in _PICKED_PATHS if pools]
+        spec: Object = {"parentRefs": [parent.to_json() for parent in self._parents], "rules": rules}
+        if self.hostnames:
+            spec["hostnames"] = self.hostnames
+        route = manifest(HTTP_ROUTE, route_name(ctx), app_labels(ctx, _COMPONENT), spec=spec)
+        if version:
+            annotate(route, backends.POOL_VERSION, version)
+        return stamp(route, spec)
+
+
+def _decode_role(ctx: ServingContext) -> str | None:
+    """The role that answers what no picker sees, if every revision that has pods agrees on one."""
+    roles = set()
+    for own in [at_revision(ctx, revision) for revision in live_revisions(ctx)] or [ctx]:
+        picker = options_in(own)
+        roles.add(picker.decode_role if picker and picker.split(own.model_serving) else None)
+    return roles.pop() if len(roles) == 1 else None
+
+
+def _rule(prefix: str, path: str, targets: list[Object]) -> Object:
+    rule: Object = {
+        "matches": [{"path": {"type": "PathPrefix", "value": prefix + path or "/"}}],
+        "backendRefs": targets,
+        # No limit: an answer may stream for minutes.
+        "timeouts": {"request": "0s", "backendRequest": "0s"},
+    }
+    if prefix:
+        rewrite = {"path": {"type": "ReplacePrefixMatch", "replacePrefixMatch": path or "/"}}
+        rule["filters"] = [{"type": "URLRewrite", "urlRewrite": rewrite}]
+    return rule

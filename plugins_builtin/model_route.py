@@ -1,0 +1,152 @@
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import Field, StrictInt
+
+from kthena import Condition, ConfigModel, Context, Kind, Label, Live, Problem, ServingContext, hookimpl, percentages
+from plugins_builtin._routing import (
+    DEFAULT_PORT,
+    Object,
+    ParentReference,
+    Port,
+    Split,
+    SplitsRoles,
+    app_labels,
+    at_revision,
+    backend_name,
+    digest,
+    listing_problems,
+    live_revisions,
+    manifest,
+    missing_crd,
+    not_ready,
+    ready,
+    selector,
+    serving_groups,
+    stopped,
+)
+
+MODEL_ROUTE = Kind("networking.serving.volcano.sh/v1alpha1", "ModelRoute", "modelroutes")
+MODEL_SERVER = Kind("networking.serving.volcano.sh/v1alpha1", "ModelServer", "modelservers")
+ROUTE_READY = "ModelRouteReady"
+_COMPONENT = "router"
+
+# The CRD takes any text, and the router then cannot read the object.
+Duration = Annotated[str, Field(pattern=r"^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$")]
+ModelName = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class Retry(ConfigModel):
+    attempts: Annotated[StrictInt, Field(ge=0, lt=2**31)]
+    retry_interval: Duration = "100ms"
+
+
+class TrafficPolicy(ConfigModel):
+    timeout: Duration | None = None
+    """How long the router waits for an answer to start, such as `30s`."""
+    retry: Retry | None = None
+
+
+class ModelRoute(SplitsRoles):
+    """Routes requests through upstream Kthena's router: a ModelRoute over one ModelServer for each revision."""
+
+    writes = (MODEL_ROUTE, MODEL_SERVER)
+    routes_traffic = True
+
+    model_name: Live[ModelName | None] = None
+    """What clients put in a request's `model`. The ModelServing's name when unset."""
+    served_model_name: Live[ModelName | None] = None
+    """The name that the engine knows the model by, if that is another. The router rewrites requests to it."""
+    lora_adapters: Live[Annotated[list[ModelName], Field(max_length=10)]] = []
+    """Adapter names that this route also takes."""
+    gateways: Live[list[ParentReference]] = []
+    """The route's parents, where the router runs with the Gateway API."""
+    inference_engine: Live[Literal["vLLM", "SGLang"]] = "vLLM"
+    """Tells the router which metrics to read."""
+    port: Live[Port] = DEFAULT_PORT
+    """The entry pods' port."""
+    kv_connector: Live[Literal["http", "lmcache", "nixl", "mooncake"] | None] = None
+    """How prefill hands its KV cache to decode. The router's default when unset."""
+    traffic_policy: Live[TrafficPolicy | None] = None
+    """The router's timeout and retries."""
+    prefill_role: Live[str] = "prefill"
+    """The role that prefills. Requests are split only when both roles exist."""
+    decode_role: Live[str] = "decode"
+    """The role that decodes."""
+
+    @hookimpl
+    def validate_spec(self, ctx: Context) -> Iterator[Problem]:
+        yield from listing_problems(self, ctx)
+        yield from self.split_problems(ctx)
+
+    @hookimpl
+    def serving_companions(self, ctx: ServingContext) -> Iterator[Object]:
+        for revision in self._backends(ctx):
+            yield self._server(ctx, revision)
+        yield self._route(ctx)
+
+    @hookimpl
+    def status_conditions(self, ctx: ServingContext) -> Iterator[Condition]:
+        """The router writes no status, so all that can be known is that the objects are there."""
+        wanted = [(MODEL_ROUTE, self._route_name(ctx)), (MODEL_SERVER, _server_name(ctx, None))]
+        unserved = [kind for kind, _ in wanted if not ctx.cluster.serves(kind)]
+        absent = [f"{kind.kind} {name}" for kind, name in wanted if ctx.cluster.get(kind, name) is None]
+        if ctx.stopped:
+            yield stopped(ROUTE_READY)
+        elif unserved:
+            yield missing_crd(ROUTE_READY, unserved[0])
+        elif absent:
+            yield not_ready(ROUTE_READY, "Progressing", f"{absent[0]} is being created")
+        else:
+            yield ready(ROUTE_READY)
+
+    def _backends(self, ctx: ServingContext) -> list[str | None]:
+        # A group that rolls by role has pods of two revisions, so there is nothing to tell apart.
+        return [None, *(() if ctx.model_serving.spec.rolls_by_role else live_revisions(ctx))]
+
+    def _server(self, ctx: ServingContext, revision: str | None) -> Object:
+        workload: Object = {"matchLabels": selector(ctx, revision)}
+        spec: Object = {
+            "inferenceEngine": self.inference_engine,
+            "model": self.served_model_name,
+            "workloadPort": {"port": self.port, "protocol": "http"},
+            "workloadSelector": workload,
+            "trafficPolicy": self.traffic_policy and self.traffic_policy.model_dump(by_alias=True),
+        }
+        if split := self._split_at(ctx, revision):
+            workload["pdGroup"] = {
+                "groupKey": Label.GROUP_NAME,
+                "prefillLabels": {Label.ROLE: split.prefill},
+                "decodeLabels": {Label.ROLE: split.decode},
+            }
+            spec["kvConnector"] = self.kv_connector and {"type": self.kv_connector}
+        return manifest(MODEL_SERVER, _server_name(ctx, revision), app_labels(ctx, _COMPONENT), spec=spec)
+
+    def _split_at(self, ctx: ServingContext, revision: str | None) -> Split | None:
+        return self.split(at_revision(ctx, revision).model_serving)
+
+    def _route_name(self, ctx: Context) -> str:
+        # A ModelRoute's modelName cannot be changed, so another model name is another route.
+        return backend_name(ctx, None, f"-route-{digest(self.model_name or ctx.model_serving.name)[:8]}")
+
+    def _route(self, ctx: ServingContext) -> Object:
+        counts = serving_groups(ctx)
+        # A rule needs a target. The shared one also reaches the pods that are left of a group that is not whole.
+        shares: dict[str | None, int] = {None: 100}
+        if counts and all(
+            revision in self._backends(ctx) and ctx.cluster.get(MODEL_SERVER, _server_name(ctx, revision))
+            for revision in counts
+        ):
+            shares = percentages(counts)
+        targets = [{"modelServerName": _server_name(ctx, each), "weight": share} for each, share in shares.items()]
+        spec = {
+            "modelName": self.model_name or ctx.model_serving.name,
+            "loraAdapters": self.lora_adapters or None,
+            "parentRefs": [parent.to_json() for parent in self.gateways] or None,
+            "rules": [{"name": "default", "targetModels": targets}],
+        }
+        return manifest(MODEL_ROUTE, self._route_name(ctx), app_labels(ctx, _COMPONENT), spec=spec)
+
+
+def _server_name(ctx: Context, revision: str | None) -> str:
+    return backend_name(ctx, revision, "-model-server")
