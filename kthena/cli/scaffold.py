@@ -1,6 +1,7 @@
 """`kthena new-plugin`: a package that is ready to install and test."""
 
 import re
+import shlex
 from importlib import resources
 from pathlib import Path
 from string import Template
@@ -48,5 +49,10 @@ def new_plugin(
             )
     except OSError as error:
         raise UserError(f"{folder}: {error.strerror}") from None
-    steps = (f"cd {folder}", "pip install -e '.[test]'", "pytest", "kthena render example.yaml --explain")
+    steps = (
+        f"cd {shlex.quote(str(folder))}",
+        "pip install -e '.[test]'",
+        "pytest",
+        "kthena render example.yaml --explain",
+    )
     print(f"Wrote {folder}. Next:", *steps, sep="\n  ")
