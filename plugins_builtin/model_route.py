@@ -1,7 +1,8 @@
+import re
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
-from pydantic import Field, StrictInt
+from pydantic import AfterValidator, Field, StrictInt
 
 from kthena import Condition, ConfigModel, Context, Kind, Label, Live, Problem, ServingContext, hookimpl, percentages
 from plugins_builtin._routing import (
@@ -9,7 +10,6 @@ from plugins_builtin._routing import (
     Object,
     ParentReference,
     Port,
-    Split,
     SplitsRoles,
     app_labels,
     at_revision,
@@ -31,8 +31,15 @@ MODEL_SERVER = Kind("networking.serving.volcano.sh/v1alpha1", "ModelServer", "mo
 ROUTE_READY = "ModelRouteReady"
 _COMPONENT = "router"
 
-# The CRD takes any text, and the router then cannot read the object.
-Duration = Annotated[str, Field(pattern=r"^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$")]
+
+def _duration(text: str) -> str:
+    # The CRD takes any text, and the router then cannot read the object.
+    if not re.fullmatch(r"([0-9]+(\.[0-9]+)?(ms|s|m|h))+", text):
+        raise ValueError("must be a duration such as 500ms, 30s or 1m30s")
+    return text
+
+
+Duration = Annotated[str, AfterValidator(_duration)]
 ModelName = Annotated[str, Field(min_length=1, max_length=256)]
 
 
@@ -113,17 +120,22 @@ class ModelRoute(SplitsRoles):
             "workloadSelector": workload,
             "trafficPolicy": self.traffic_policy and self.traffic_policy.model_dump(by_alias=True),
         }
-        if split := self._split_at(ctx, revision):
-            workload["pdGroup"] = {
+        if pairing := self._pairing(ctx, revision):
+            workload["pdGroup"] = pairing
+            spec["kvConnector"] = self.kv_connector and {"type": self.kv_connector}
+        return manifest(MODEL_SERVER, _server_name(ctx, revision), app_labels(ctx, _COMPONENT), spec=spec)
+
+    def _pairing(self, ctx: ServingContext, revision: str | None) -> Object | None:
+        if split := self.split(at_revision(ctx, revision).model_serving):
+            return {
                 "groupKey": Label.GROUP_NAME,
                 "prefillLabels": {Label.ROLE: split.prefill},
                 "decodeLabels": {Label.ROLE: split.decode},
             }
-            spec["kvConnector"] = self.kv_connector and {"type": self.kv_connector}
-        return manifest(MODEL_SERVER, _server_name(ctx, revision), app_labels(ctx, _COMPONENT), spec=spec)
-
-    def _split_at(self, ctx: ServingContext, revision: str | None) -> Split | None:
-        return self.split(at_revision(ctx, revision).model_serving)
+        # The role names in the config are live. After a rename they no longer fit the pods that are on their way out.
+        is_old = revision not in (None, ctx.update_revision)
+        server = ctx.cluster.get(MODEL_SERVER, _server_name(ctx, revision)) if is_old else None
+        return server and server["spec"]["workloadSelector"].get("pdGroup")
 
     def _route_name(self, ctx: Context) -> str:
         # A ModelRoute's modelName cannot be changed, so another model name is another route.

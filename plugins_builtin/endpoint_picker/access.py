@@ -1,4 +1,8 @@
-"""Accounts and their rights. The rules are fixed here, and only the operator can have them given to other accounts."""
+"""Accounts and their rights. The rules are fixed here, and only the operator can have them given to other accounts.
+
+A binding refers to its Role and its account by name, and the author picks the name that those are made from. So it is
+written only once both are seen to be ours.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -80,15 +84,26 @@ def picker_access(options: Options, ctx: Context, leases: Sequence[str]) -> Iter
         rules.append(own_leases | {"verbs": ["get", "update", "patch"]})
     role = backend_name(ctx, None, "-epp-role")
     yield manifest(ROLE, role, labels, rules=rules)
-    yield manifest(ROLE_BINDING, backend_name(ctx, None, "-epp-rb"), labels, **_binding(ctx, ROLE.kind, role, [name]))
+    if not _is_bindable(options, ctx, name):
+        return
+    if ctx.cluster.get(ROLE, role):
+        binding = backend_name(ctx, None, "-epp-rb")
+        yield manifest(ROLE_BINDING, binding, labels, **_binding(ctx, ROLE.kind, role, [name]))
     if settings.auth_delegator:
         # Neither part can hold a colon, so no two ModelServings share this name.
         binding = f"kthena:epp-auth:{ctx.model_serving.namespace}:{ctx.model_serving.name}"
         yield manifest(CLUSTER_BINDING, binding, labels, **_binding(ctx, "ClusterRole", _AUTH_DELEGATOR, [name]))
 
 
-def may_bind(options: Options, ctx: Context, sidecar_account: str) -> bool:
-    return sidecar_account == own_sidecar_account(ctx) or bool(options.settings.allows(ctx, sidecar_account))
+def is_ours(ctx: Context, account: str) -> bool | None:
+    """`None` while there is no such account."""
+    if (found := ctx.cluster.get(ACCOUNT, account)) is None:
+        return None
+    return any(each["uid"] == ctx.model_serving.metadata.uid for each in found["metadata"].get("ownerReferences", ()))
+
+
+def _is_bindable(options: Options, ctx: Context, account: str) -> bool:
+    return bool(is_ours(ctx, account) or options.settings.allows(ctx, account))
 
 
 def sidecar_access(options: Options, ctx: Context, accounts: Sequence[str]) -> Iterator[Object]:
@@ -97,7 +112,8 @@ def sidecar_access(options: Options, ctx: Context, accounts: Sequence[str]) -> I
     if own_sidecar_account(ctx) in accounts:
         yield _account(own_sidecar_account(ctx), labels, ctx.cluster.get(ACCOUNT, "default") or {})
     yield manifest(ROLE, role, labels, rules=_reading(_SIDECAR_READS))
-    if bound := [account for account in accounts if may_bind(options, ctx, account)]:
+    bound = [account for account in accounts if _is_bindable(options, ctx, account)]
+    if bound and ctx.cluster.get(ROLE, role):
         name = backend_name(ctx, None, "-sidecar-rb")
         yield manifest(ROLE_BINDING, name, labels, **_binding(ctx, ROLE.kind, role, bound))
 

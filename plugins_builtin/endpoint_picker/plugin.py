@@ -63,10 +63,19 @@ class EndpointPicker(Options):
         yield from self._port_problems(ctx)
         yield from self._account_problems(ctx)
         yield from self.template.privilege_problems()
+        yield from self._container_problems()
+
+    def _container_problems(self) -> Iterator[Problem]:
         for flag in ("pool-name", "pool-namespace"):
             if has_flag(self.template.container(MAIN) or {}, flag):
                 yield Problem("config.template", f"cannot set --{flag}; for a pool of your own, use poolRef")
-        for _, each in containers_by_path(pod_spec(self, ())):
+        written = [each["name"] for _, each in containers_by_path(self.template.pod_spec())]
+        merged = [each for _, each in containers_by_path(pod_spec(self, ()))]
+        for names in (written, [each["name"] for each in merged]):
+            if twice := next((name for name in names if names.count(name) > 1), None):
+                yield Problem("config.template", f"gives the pod the container {twice!r} twice")
+                return
+        for each in merged:
             if not each.get("image"):
                 message = f"adds the container {each['name']!r} with no image; the picker's own is {MAIN!r}"
                 yield Problem("config.template", message)
@@ -102,7 +111,7 @@ class EndpointPicker(Options):
             yield from access.picker_access(self, ctx, [each.lease_name for each in pickers if each.elects_leader])
         if sidecars:
             yield from access.sidecar_access(self, ctx, sorted({account for _, account in sidecars}))
-        for picker in pickers:
+        for picker in () if self._account_is_taken(ctx) else pickers:
             yield from picker.objects()
         pools = [picker.revision for picker in pickers]
         # Sidecars call only the members of this pool. Its name is in their pods, so it stays whatever the routing.
@@ -110,6 +119,10 @@ class EndpointPicker(Options):
             pools.append(None)
         for revision in pools:
             yield from self._pools(ctx, revision)
+
+    def _account_is_taken(self, ctx: Context) -> bool:
+        account = access.picker_account(self, ctx)
+        return account == access.own_picker_account(ctx) and access.is_ours(ctx, account) is False
 
     def _pickers(self, ctx: ServingContext) -> list[Picker]:
         if self.pool_ref is not None:
@@ -141,7 +154,8 @@ class EndpointPicker(Options):
         yield stopped(POOL_READY) if ctx.stopped else self._pool_condition(ctx, needed)
         if self.pool_ref is None:
             yield stopped(PICKER_READY) if ctx.stopped else self._picker_condition(ctx, needed)
-        unbound = sorted({account for _, account in _sidecars(ctx) if not access.may_bind(self, ctx, account)})
+        named = {account for _, account in _sidecars(ctx)} - {access.own_sidecar_account(ctx)}
+        unbound = sorted(account for account in named if not self.settings.allows(ctx, account))
         if unbound and not ctx.stopped:
             message = (
                 f"the routing sidecar runs as {', '.join(unbound)}, which the setting existingAccounts does not list; "
@@ -169,6 +183,8 @@ class EndpointPicker(Options):
         account = access.picker_account(self, ctx)
         if account != access.own_picker_account(ctx) and ctx.cluster.get(ACCOUNT, account) is None:
             return not_ready(PICKER_READY, "ServiceAccountNotFound", f"ServiceAccount {account} does not exist")
+        if self._account_is_taken(ctx):
+            return not_ready(PICKER_READY, "NameTaken", f"ServiceAccount {account} is not this ModelServing's")
         try:
             return worst((picker.condition() for picker in pickers), ready(PICKER_READY))
         except ConfigNotFoundError as error:

@@ -1,12 +1,13 @@
 """The picker's own config, an EndpointPickerConfig: its defaults, where it comes from, and its migrations."""
 
+import re
 from copy import deepcopy
 from functools import cache, lru_cache
 from typing import Any
 
 import yaml
 
-from kthena import Context, InvalidSpecError, Kind
+from kthena import Context, InvalidSpecError, Kind, load_yaml
 from plugins_builtin._routing import Object
 from plugins_builtin.endpoint_picker.options import ConfigMapKey, PickerConfig
 
@@ -64,27 +65,31 @@ def _from_config_map(ref: ConfigMapKey, ctx: Context) -> str:
     raise ConfigNotFoundError(f"config.ref: there is no ConfigMap {ref.name} in {' or '.join(namespaces)}")
 
 
+class _Dumper(yaml.SafeDumper):
+    """Also quotes the strings that only Go's YAML takes for something else, such as `n` and `1e3`."""
+
+
+_Dumper.add_implicit_resolver("!ambiguous", re.compile(r"[yYnN]$|[-+.0-9]"), None)
+
+
 def _text(config: Any) -> str:
     # Sorted, so that the order of keys in a manifest restarts no picker.
-    return yaml.safe_dump(config, sort_keys=True)
+    return yaml.dump(config, Dumper=_Dumper, sort_keys=True)
 
 
 @lru_cache(maxsize=256)
 def migrate(text: str, *, tokenizer: bool) -> str:
     """Brings a config up to what the pinned picker needs. Text that needs nothing, or is no mapping, is left as is."""
     try:
-        config = yaml.safe_load(text)
-        plugins = config.get("plugins") if isinstance(config, dict) else None
-        if not isinstance(plugins, list):
-            return text
-        before = _text(config)
-        for plugin in plugins:
-            if isinstance(plugin, dict):
-                _migrate_plugin(plugin, tokenizer)
-        after = _text(config)
-    except (yaml.YAMLError, ValueError, RecursionError):
+        before = load_yaml(text, "config")
+    except InvalidSpecError:
         return text
-    return text if after == before else after
+    config = deepcopy(before)
+    plugins = config.get("plugins") if isinstance(config, dict) else None
+    for plugin in plugins if isinstance(plugins, list) else ():
+        if isinstance(plugin, dict):
+            _migrate_plugin(plugin, tokenizer)
+    return text if config == before else _text(config)
 
 
 def _migrate_plugin(plugin: Object, tokenizer: bool) -> None:

@@ -129,8 +129,9 @@ class Picker:
             "template": template | {"spec": pod},
         }
         deployment = manifest(DEPLOYMENT, self.name, self._selector, spec=spec)
+        config = self._config(main, deployment)
         self._add_flags(main)
-        self._add_config(main, deployment)
+        add_flag(main, *config)
         return stamp(deployment, spec | {"replicas": options.replicas})
 
     def _add_flags(self, main: Object) -> None:
@@ -147,14 +148,15 @@ class Picker:
         if self.elects_leader:
             add_flag(main, "ha-enable-leader-election")
 
-    def _add_config(self, main: Object, deployment: Object) -> None:
+    def _config(self, main: Object, deployment: Object) -> tuple[str, str]:
+        """The one config flag and its value. The template's own are taken out of `main`."""
         chosen = take_flags(main, _CONFIG_FLAGS)
         if self.options.config is not None:
             chosen = "config-text", scheduling.configured_text(self.options.config, self.ctx)
         flag, value = chosen or ("config-text", self._default_config(main["image"], deployment))
         if flag in _TEXT_FLAGS:
             value = scheduling.migrate(value, tokenizer=has_tokenizer(self.options))
-        add_flag(main, flag, value)
+        return flag, value
 
     def _default_config(self, image: str, deployment: Object) -> str:
         """The default that the picker already runs, so that a new release of the plugin does not restart it.
