@@ -1,0 +1,95 @@
+"""How an engine's ranks are spread over the pods of a role replica."""
+
+import math
+from dataclasses import dataclass
+
+from kthena import InvalidSpecError, PodContext
+from plugins_builtin._engines import flags
+from plugins_builtin._engines.command import Container, EngineCommand, command_in, find_command, not_found
+from plugins_builtin._engines.flags import Engine
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One pod's view. It is the same before and after `engine-rendezvous` has added its flags."""
+
+    entry: EngineCommand | None
+    worker: EngineCommand | None
+    command: EngineCommand
+    """The pod's own, or the entry's for a worker that only joins a Ray cluster."""
+    pods: int
+    index: int
+
+    @classmethod
+    def of(cls, container: Container, ctx: PodContext, name: str | None, assumed: Engine | None) -> "Layout":
+        own, role = find_command(container, assumed), ctx.role
+        if ctx.is_entry:
+            entry, worker = own, command_in(role.worker_template if role.worker_replicas else None, name, assumed)
+        else:
+            entry, worker = command_in(role.entry_template, name, assumed), own
+        command = own or entry
+        if command is None:
+            raise not_found(container)
+        return cls(entry, worker, command, role.worker_replicas + 1, ctx.worker_index)
+
+    def gpus(self) -> int:
+        """How many this pod needs."""
+        command = self.command
+        if command.flags.hidden:
+            raise InvalidSpecError(f"{command.flags.hidden!r} may hold parallelism flags that cannot be read")
+        self.check_nodes()
+        sizes = {flag: command.number(flag) or 1 for flag in (flags.TENSOR, flags.PIPELINE, flags.PREFILL_CONTEXT)}
+        per_rank, ranks = math.prod(sizes.values()), command.number(flags.DATA) or 1
+        if (local := self.local_ranks()) is not None:
+            return per_rank * local[self.index > 0]
+        if command.has(flags.DATA_ATTENTION):
+            # Those ranks share the tensor-parallel GPUs.
+            ranks = 1
+        if command.engine == "sglang" and ranks > 1 and self.pods > 1:
+            raise InvalidSpecError(f"SGLang spreads data parallelism over pods only with {flags.DATA_ATTENTION}")
+        share, left_over = divmod(per_rank * ranks, self.pods)
+        if left_over or (share % per_rank and per_rank % share):
+            asked = " x ".join(f"{flag} {size}" for flag, size in (sizes | {flags.DATA: ranks}).items() if size > 1)
+            raise InvalidSpecError(
+                f"{asked or 'an engine with no parallelism flags'} cannot be divided evenly "
+                f"over the role's {self.pods} pods (workerReplicas + 1)"
+            )
+        return share
+
+    def check_nodes(self) -> None:
+        # A variable is taken for the role's size, which is all that it can rightly be.
+        if self.command.flags.values.get(flags.NODES, "").isdecimal() and self.command.number(flags.NODES) != self.pods:
+            raise InvalidSpecError(
+                f"{flags.NODES} is {self.command.number(flags.NODES)}, "
+                f"but the role has {self.pods} pods (workerReplicas + 1)"
+            )
+
+    @property
+    def rank_per_pod(self) -> bool:
+        return self.command.has(flags.DATA_RANK) or self.command.has(flags.EXTERNAL_BALANCING)
+
+    def local_ranks(self) -> tuple[int, int] | None:
+        """vLLM's data-parallel ranks on the entry and on each worker. `None` unless each pod holds whole ranks."""
+        command, workers, both = self.command, self.pods - 1, (self.entry, self.worker)
+        if command.engine != "vllm" or (workers and any(each and each.has(flags.NODES) for each in both)):
+            return None
+        if self.rank_per_pod:
+            return 1, 1
+        ranks = command.number(flags.DATA) or 1
+        entry, worker = (each.number(flags.DATA_LOCAL, least=0) if each else None for each in both)
+        if ranks == 1 and 0 not in (entry, worker):
+            return None
+        all_written = None not in (entry, worker)[: self.pods]
+        if entry is None:
+            if worker is None:
+                return None if ranks % self.pods else (ranks // self.pods, ranks // self.pods)
+            entry = ranks - worker * workers
+        elif worker is None:
+            worker = (ranks - entry) // workers if workers else 0
+        placed = entry + worker * workers
+        # Fewer can be right: with both numbers written, or no workers, other roles may hold the rest.
+        if entry < 0 or (workers and worker < 1) or placed > ranks or (placed < ranks and not all_written):
+            raise InvalidSpecError(
+                f"{flags.DATA} {ranks} cannot be divided over the role's {self.pods} pods with this {flags.DATA_LOCAL}"
+            )
+        return entry, worker

@@ -1,0 +1,205 @@
+import copy
+import itertools
+import random
+import shlex
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+from kthena import InvalidSpecError, Role
+from kthena.testing import Rejected, check_contract, render
+from plugins_builtin.engine_rendezvous import EngineRendezvous
+from plugins_builtin.gpu_shaping import GpuShaping
+from tests.support.data import FOLDER, needs_data
+from tests.support.specs import plugin, role, serving, template
+
+GPU = "nvidia.com/gpu"
+ENTRY = "$(ENTRY_ADDRESS)"
+VLLM = "vllm serve model"
+SGLANG = "python3 -m sglang.launch_server"
+DATA = f"--data-parallel-address {ENTRY} --data-parallel-rpc-port 29550"
+
+
+def argv(line, **container):
+    return template(command=shlex.split(line), **container)
+
+
+def engines(entry, workers=1, worker=None, plugins=None, **config):
+    shape = role(pod=entry, workers=workers) | ({"workerTemplate": worker} if worker else {})
+    rendered = render(serving(shape, plugins=[plugin("engine-rendezvous", **config)] if plugins is None else plugins))
+    return [pod["spec"]["containers"][0] for pod in rendered.pods]
+
+
+def added(*arguments, **config):
+    return [" ".join(engine.get("args", ())) for engine in engines(*arguments, **config)]
+
+
+def test_vllm_spreads_one_model_over_nodes_with_headless_workers():
+    assert added(argv(f"{VLLM} -tp 4 -pp 3"), 2) == [
+        f"--nnodes 3 --node-rank 0 --master-addr {ENTRY} --master-port 29501",
+        f"--nnodes 3 --node-rank 1 --master-addr {ENTRY} --master-port 29501 --headless",
+        f"--nnodes 3 --node-rank 2 --master-addr {ENTRY} --master-port 29501 --headless",
+    ]
+
+
+def test_vllm_data_parallel_ranks_are_counted_out():
+    assert added(argv(f"{VLLM} -tp 2 -dp 6"), 2) == [
+        f"--data-parallel-size-local 2 {DATA}",
+        f"--data-parallel-size-local 2 {DATA} --data-parallel-start-rank 2 --headless",
+        f"--data-parallel-size-local 2 {DATA} --data-parallel-start-rank 4 --headless",
+    ]
+
+
+def test_workers_start_at_rank_0_when_the_entry_has_no_engine():
+    assert added(argv(f"{VLLM} -dp 4 -dpl 0"), 2, argv(f"{VLLM} -dp 4")) == [
+        DATA,
+        f"--data-parallel-size-local 2 {DATA} --data-parallel-start-rank 0 --headless",
+        f"--data-parallel-size-local 2 {DATA} --data-parallel-start-rank 2 --headless",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("balancing", "worker"),
+    [
+        ("--data-parallel-hybrid-lb", f"--data-parallel-size-local 1 {DATA} --data-parallel-start-rank 1"),
+        ("--data-parallel-external-lb", f"--data-parallel-rank 1 {DATA}"),
+        ("--data-parallel-rank $(WORKER_INDEX)", DATA),
+    ],
+)
+def test_a_worker_that_serves_requests_is_not_headless(balancing, worker):
+    assert added(argv(f"{VLLM} -dp 2 {balancing}"))[1] == worker
+
+
+def test_sglang_gets_the_same_flags_on_every_pod():
+    assert added(argv(f"{SGLANG} --tp 16"), port=5000) == [
+        f"--nnodes 2 --node-rank {rank} --dist-init-addr {ENTRY}:5000" for rank in (0, 1)
+    ]
+
+
+def test_flags_that_are_written_stay_and_sizes_may_be_variables():
+    line = f"{VLLM} -tp $(TP) --nnodes=$(GROUP_SIZE) --master_port 1234 $(MORE)"
+
+    assert added(argv(line))[1] == f"--node-rank 1 --master-addr {ENTRY} --headless"
+    assert added(argv(f"{SGLANG} --tp 2 --nccl-init-addr a:1 --nnodes 2 --node-rank $(WORKER_INDEX)")) == ["", ""]
+
+
+def test_only_a_worker_that_it_makes_headless_loses_its_network_probes():
+    probes = {
+        "readinessProbe": {"httpGet": {"port": 8000}},
+        "startupProbe": {"tcpSocket": {"port": 8000}},
+        "livenessProbe": {"exec": {"command": ["true"]}},
+    }
+
+    def kept(line):
+        return [sorted(probes.keys() & engine.keys()) for engine in engines(argv(line, **probes))]
+
+    assert kept(f"{VLLM} -tp 2") == [sorted(probes), ["livenessProbe"]]
+    assert kept(f"{SGLANG} --tp 2") == [sorted(probes)] * 2
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "vllm serve model \\\n  -tp 2\n",
+        "true; vllm serve 'model' 2>&1 -tp 2 | cat # done",
+        "if true; then (vllm serve model -tp '2')& wait; fi; :",
+    ],
+)
+@pytest.mark.parametrize("in_args", [False, True])
+def test_flags_added_to_a_script_reach_the_engine(text, in_args):
+    pod = template(command=["sh", "-c"], args=[text]) if in_args else template(command=["sh", "-c", text])
+
+    worker = engines(pod)[1]
+
+    as_the_kubelet_expands_it = [*worker["command"], *worker.get("args", ())][2].replace(ENTRY, "entry")
+    ran = subprocess.run(["sh", "-c", 'vllm() { echo "$@"; }\n' + as_the_kubelet_expands_it], capture_output=True)
+    assert (
+        ran.stdout == b"serve model -tp 2 --nnodes 2 --node-rank 1 --master-addr entry --master-port 29501 --headless\n"
+    )
+
+
+def test_single_pods_and_ray_clusters_are_left_alone():
+    joins = template(command=["sh", "-c", "ray start --block"])
+
+    for shape in (
+        (template(), 0),
+        (argv(f"{VLLM} -tp 2 --distributed-executor-backend ray"), 1, template()),
+        (template(command=["sh", "-c", f"ray start --head && {VLLM} -tp 2"]), 1, joins),
+    ):
+        assert engines(*shape) == engines(*shape, plugins=[])
+
+
+@needs_data
+def test_the_public_ray_manifest_is_left_alone():
+    manifest = yaml.safe_load((FOLDER / "public-manifests" / "vllm-pd-multinode.yaml").read_text())
+    before = [pod["spec"] for pod in render(manifest).pods]
+    manifest["spec"]["plugins"] = [plugin("engine-rendezvous")]
+
+    assert [pod["spec"] for pod in check_contract(manifest).pods] == before
+
+
+@pytest.mark.parametrize(
+    ("entry", "worker", "message"),
+    [
+        (template(), None, "entryTemplate: .*found no vLLM or SGLang command"),
+        (argv(f"{VLLM} -tp 2"), template(), "workerTemplate: .*found no vLLM or SGLang command"),
+        (argv("python -m vllm.entrypoints.openai.api_server -tp 2"), None, "workerTemplate: .*with `vllm serve`"),
+        (argv(f"{VLLM} -tp 3"), None, "cannot be divided evenly over the role's 2 pods"),
+        (argv(f"{VLLM} -tp $(TP) --nnodes 3"), None, "--nnodes is 3, but the role has 2 pods"),
+        (argv(f"{VLLM} -dp $(DP)"), None, "--data-parallel-size must be a literal whole number"),
+        (argv(f"{VLLM} -dp 8 -dpl 2"), None, "--data-parallel-size is 8, but the role's 2 pods hold 4 ranks"),
+        (argv(f"{VLLM} -dp 4 -dpe"), None, "--data-parallel-size is 4, but the role's 2 pods hold 2 ranks"),
+        (argv(f"{VLLM} -tp 2"), argv(f"{SGLANG} --tp 2"), "the entry pod runs vllm and its workers run sglang"),
+    ],
+)
+def test_a_role_that_could_never_start_is_refused(entry, worker, message):
+    with pytest.raises(Rejected, match=message):
+        engines(entry, 1, worker)
+
+
+def test_it_works_with_gpu_shaping_in_either_order():
+    chain = [plugin("engine-rendezvous"), plugin("gpu-shaping", count="auto")]
+
+    pods = engines(argv(f"{VLLM} -tp 4 -pp 2"), plugins=chain)
+
+    assert pods == engines(argv(f"{VLLM} -tp 4 -pp 2"), plugins=chain[::-1])
+    assert [(each["resources"]["limits"][GPU], each["args"][3]) for each in pods] == [("4", "0"), ("4", "1")]
+
+
+def shaped_by(chain, shape):
+    """The role's engine containers, or `None` if it is refused. It calls the hooks alone, to afford many cases."""
+    pods = [
+        copy.deepcopy(shape["workerTemplate" if n else "entryTemplate"]) for n in range(shape["workerReplicas"] + 1)
+    ]
+    try:
+        for (index, pod), link in itertools.product(enumerate(pods), chain):
+            ctx = SimpleNamespace(role=Role.model_validate(shape), worker_index=index, is_entry=not index)
+            link.on_pod_create(pod, ctx)
+    except InvalidSpecError:
+        return None
+    return [pod["spec"]["containers"][0] for pod in pods]
+
+
+def test_for_any_layout_order_and_repeats_do_not_matter_and_every_rank_has_its_gpus():
+    rng, accepted = random.Random(3), 0
+    chain = [EngineRendezvous(), GpuShaping(count="auto")]
+
+    for _ in range(500):
+        tensor, pipeline, data = rng.choice([1, 2, 4, 8]), rng.choice([1, 2, 3]), rng.choice([1, 1, 2, 4, 6])
+        entry = worker = f"{SGLANG} --tp {tensor} --pp {pipeline} --dp {data}"
+        if rng.random() < 0.8:
+            line = f"{VLLM} -tp {tensor} -pp {pipeline} -dp {data}" + rng.choice(["", "", "", " -dph", " -dpe"])
+            entry, worker = (line + rng.choice(["", "", "", "", " -dpl 0", " -dpl 1", " -dpl 2"]) for _ in range(2))
+        form = rng.choice([argv, lambda text: template(command=["sh", "-c", text])])
+        shape = role(pod=form(entry), workers=rng.choice([1, 1, 2, 3])) | {"workerTemplate": form(worker)}
+
+        pods = shaped_by(chain, shape)
+
+        assert pods == shaped_by(chain[::-1], shape) == shaped_by(chain * 2, shape), shape
+        if pods:
+            accepted += 1
+            limits = [each.get("resources", {}).get("limits", {}) for each in pods]
+            assert sum(int(each.get(GPU, 0)) for each in limits) == tensor * pipeline * data, shape
+    assert 100 < accepted < 400
