@@ -1,9 +1,22 @@
-from collections import defaultdict
-from collections.abc import Sequence
-from fractions import Fraction
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kthena import Gang, GroupContext, Kind, Label, Plugin, Pod, effective_requests, format_quantity, hookimpl
+from kthena import (
+    Condition,
+    Context,
+    Gang,
+    GroupContext,
+    Kind,
+    Label,
+    Live,
+    Plugin,
+    Pod,
+    Problem,
+    ServingContext,
+    find_condition,
+    hookimpl,
+)
+from plugins_builtin._gangs import RoleGang, priority_problems, required_pods, role_gangs, total_requests
 
 POD_GROUP = Kind("scheduling.volcano.sh/v1beta1", "PodGroup", "podgroups")
 GROUP_ANNOTATION = "scheduling.k8s.io/group-name"
@@ -16,15 +29,26 @@ class VolcanoGang(Plugin):
 
     writes = (POD_GROUP,)
 
+    pass_priority_class: Live[bool] = False
+    """Give the PodGroup its pods' `priorityClassName`, by which Volcano orders and preempts whole gangs."""
+
+    @hookimpl
+    def validate_spec(self, ctx: Context) -> Iterator[Problem]:
+        if self.pass_priority_class:
+            yield from priority_problems(ctx, "passPriorityClass can pass only one on", unset_is_a_class=False)
+
     @hookimpl
     def podgroup_strategy(self, pods: Sequence[Pod], ctx: GroupContext) -> Gang | None:
-        if ctx.model_serving.spec.scheduler_name != "volcano" or not ctx.cluster.serves(POD_GROUP):
+        if not _applies(ctx):
             return None
+        spec = _spec(role_gangs(pods, ctx), ctx)
+        if self.pass_priority_class and (priority_class := _priority_class(pods, ctx)):
+            spec["priorityClassName"] = priority_class
         pod_group = {
             "apiVersion": POD_GROUP.api_version,
             "kind": POD_GROUP.kind,
             "metadata": {"name": ctx.group_name, "annotations": {GROUP_ANNOTATION: ctx.group_name}},
-            "spec": _spec(pods, ctx),
+            "spec": spec,
         }
         return Gang(
             objects=[pod_group],
@@ -34,55 +58,80 @@ class VolcanoGang(Plugin):
             },
         )
 
+    @hookimpl
+    def status_conditions(self, ctx: ServingContext) -> Iterator[Condition]:
+        """Neither rolls up into `Ready`: the groups that already run are not affected."""
+        if not _applies(ctx):
+            return
+        waiting = [
+            (group.name, verdict)
+            for group in ctx.groups
+            if not (group.available or group.terminating)
+            and (verdict := _unschedulable(ctx.cluster.get(POD_GROUP, group.name) or {}))
+        ]
+        if waiting:
+            name, verdict = waiting[0]
+            others = f" (and {len(waiting) - 1} more)" if waiting[1:] else ""
+            message = f"PodGroup {name}{others}: {verdict.get('message') or 'cannot be scheduled'}"
+            yield Condition("GangScheduled", False, verdict.get("reason") or "Unschedulable", message)
+        if ignored := " or ".join(_ignored_topology(ctx)):
+            message = f"The installed PodGroup CRD cannot express this {ignored}; Volcano 1.14 can"
+            yield Condition("TopologyApplied", False, "UnsupportedByVolcano", message)
 
-def _spec(pods: Sequence[Pod], ctx: GroupContext) -> dict[str, Any]:
-    serving = ctx.model_serving
-    template = serving.spec.template
-    minimums = (template.gang_policy and template.gang_policy.min_role_replicas) or {}
-    topology = template.network_topology
-    required: list[Pod] = []
-    sub_groups = []
-    for role in template.roles:
-        if not ctx.scope.covers(role.name):
-            continue
-        # In a role rollout the replicas may differ in size. Counting the smallest lets either shape start.
-        replicas = sorted(_replicas(pods, role.name), key=len)
-        minimum = min(minimums.get(role.name, role.replicas), role.replicas, len(replicas))
-        required += [pod for replica in replicas[:minimum] for pod in replica]
-        sub_group = {
-            "name": role.name,
-            "labelSelector": {"matchLabels": {Label.NAME: serving.name, Label.ROLE: role.name}},
-            "matchLabelKeys": [Label.ROLE_ID],
-            "subGroupSize": len(replicas[0]) if replicas else 1 + role.worker_replicas,
-            "minSubGroups": minimum,
-        }
-        if topology and topology.role_policy:
-            sub_group["networkTopology"] = topology.role_policy.to_json()
-        sub_groups.append(sub_group)
+
+def _applies(ctx: Context) -> bool:
+    return ctx.model_serving.spec.scheduler_name == "volcano" and ctx.cluster.serves(POD_GROUP)
+
+
+def _spec(gangs: Sequence[RoleGang], ctx: GroupContext) -> dict[str, Any]:
+    serving, required = ctx.model_serving, required_pods(gangs)
+    topology = serving.spec.template.network_topology
     spec = {
         "minMember": len(required),
-        "minResources": _total(required),
+        "minResources": total_requests(required),
         "queue": serving.metadata.annotations.get(QUEUE_ANNOTATION) or "default",
     }
-    if topology and topology.group_policy:
+    if topology and topology.group_policy and _can_express(topology.group_policy.to_json(), ctx):
         spec["networkTopology"] = topology.group_policy.to_json()
     if ctx.cluster.serves(POD_GROUP, "spec.subGroupPolicy"):
-        spec["subGroupPolicy"] = sub_groups
+        spec["subGroupPolicy"] = [_sub_group(gang, ctx) for gang in gangs]
     return spec
 
 
-def _replicas(pods: Sequence[Pod], role: str) -> list[list[Pod]]:
-    by_id = defaultdict(list)
-    for pod in pods:
-        labels = pod["metadata"]["labels"]
-        if labels[Label.ROLE] == role:
-            by_id[labels[Label.ROLE_ID]].append(pod)
-    return list(by_id.values())
+def _sub_group(gang: RoleGang, ctx: GroupContext) -> dict[str, Any]:
+    topology = ctx.model_serving.spec.template.network_topology
+    return {
+        "name": gang.role.name,
+        "labelSelector": {"matchLabels": {Label.NAME: ctx.model_serving.name, Label.ROLE: gang.role.name}},
+        "matchLabelKeys": [Label.ROLE_ID],
+        "subGroupSize": len(gang.replicas[0]) if gang.replicas else 1 + gang.role.worker_replicas,
+        "minSubGroups": gang.minimum,
+    } | ({"networkTopology": topology.role_policy.to_json()} if topology and topology.role_policy else {})
 
 
-def _total(pods: Sequence[Pod]) -> dict[str, str]:
-    total: defaultdict[str, Fraction] = defaultdict(Fraction)
-    for pod in pods:
-        for resource, amount in effective_requests(pod).items():
-            total[resource] += amount
-    return {resource: format_quantity(amount) for resource, amount in sorted(total.items())}
+def _priority_class(pods: Sequence[Pod], ctx: GroupContext) -> str | None:
+    """In a role rollout the pods may disagree, and those of the revision that is asking decide."""
+    ranked = sorted(pods, key=lambda pod: pod["metadata"]["labels"][Label.REVISION] != ctx.revision)
+    return next(filter(None, (pod["spec"].get("priorityClassName") for pod in ranked)), None)
+
+
+def _unschedulable(pod_group: dict[str, Any]) -> dict[str, Any] | None:
+    verdict = find_condition(pod_group, "Unschedulable")
+    if verdict is None or verdict.get("status") != "True" or pod_group["status"].get("phase") == "Running":
+        return None
+    # Volcano never withdraws the verdict: it adds `Scheduled` beside it. Both times are in UTC, so they sort as text.
+    scheduled = find_condition(pod_group, "Scheduled") or {}
+    return None if scheduled.get("lastTransitionTime", "") > verdict.get("lastTransitionTime", "") else verdict
+
+
+def _can_express(group_policy: dict[str, Any], ctx: Context) -> bool:
+    """All of it or none: without its tier name, an older CRD would default the policy to the tightest tier."""
+    return all(ctx.cluster.serves(POD_GROUP, f"spec.networkTopology.{key}") for key in group_policy)
+
+
+def _ignored_topology(ctx: Context) -> Iterator[str]:
+    topology = ctx.model_serving.spec.template.network_topology
+    if topology and topology.group_policy and not _can_express(topology.group_policy.to_json(), ctx):
+        yield "networkTopology.groupPolicy"
+    if topology and topology.role_policy and not ctx.cluster.serves(POD_GROUP, "spec.subGroupPolicy"):
+        yield "networkTopology.rolePolicy"

@@ -1,0 +1,194 @@
+import pytest
+
+from kthena import find_condition
+from kthena.k8s.kinds import CRD
+from kthena.sandbox.stand_ins import stand_in_crds
+from kthena.testing import Rejected, check_contract, render
+from tests.support.data import needs_data, real_crd
+from tests.support.site import POD_GROUP
+from tests.support.specs import plugin, role, serving, template
+
+LABEL = "modelserving.volcano.sh/"
+QUEUE = "scheduling.volcano.sh/queue-name"
+GROUP = "scheduling.k8s.io/group-name"
+TOPOLOGY = {"groupPolicy": {"highestTierName": "spine"}, "rolePolicy": {"mode": "soft", "highestTierAllowed": 1}}
+PASS_ON = plugin("volcano-gang", passPriorityClass=True)
+
+
+def two_roles(**more):
+    group = {"gangPolicy": {"minRoleReplicas": {"decode": 2}}, "networkTopology": TOPOLOGY}
+    return serving(role("prefill", workers=1), role("decode", replicas=3, workers=2), group=group, **more)
+
+
+def spec_of(manifest, **how):
+    return check_contract(manifest, **how).get("PodGroup", "llm-0")["spec"]
+
+
+def of_class(name, priority):
+    return role(name, pod=template(pod={"priorityClassName": priority} if priority else {}))
+
+
+def test_the_pod_group_and_its_pods():
+    rendered = check_contract(two_roles(annotations={QUEUE: "team-a"}, plugins=[plugin("gpu-shaping", count=2)]))
+
+    pod_group = rendered.get("PodGroup", "llm-0")
+    assert pod_group["metadata"]["annotations"][GROUP] == "llm-0"
+    assert pod_group["spec"] == {
+        "minMember": 8,
+        "minResources": {"nvidia.com/gpu": "16"},
+        "queue": "team-a",
+        "networkTopology": {"mode": "hard", "highestTierName": "spine"},
+        "subGroupPolicy": [
+            {
+                "name": name,
+                "labelSelector": {"matchLabels": {LABEL + "name": "llm", LABEL + "role": name}},
+                "matchLabelKeys": [LABEL + "role-id"],
+                "subGroupSize": size,
+                "minSubGroups": minimum,
+                "networkTopology": TOPOLOGY["rolePolicy"],
+            }
+            for name, size, minimum in (("prefill", 2, 1), ("decode", 3, 2))
+        ],
+    }
+    annotations = rendered.get("Pod", "llm-0-decode-2-1")["metadata"]["annotations"]
+    assert annotations == {GROUP: "llm-0", "volcano.sh/task-spec": "decode-2"}
+
+
+def test_min_resources_are_what_the_scheduler_would_reserve_after_plugins():
+    def init(name, cpu, **more):
+        return {"name": name, "image": "a", "resources": {"requests": {"cpu": cpu, "memory": "1Gi"}}, **more}
+
+    pod = template(
+        resources={"requests": {"cpu": "1"}, "limits": {"cpu": "9", "ephemeral-storage": "5G"}},
+        pod={
+            "initContainers": [init("sidecar", "250m", restartPolicy="Always"), init("download", "4")],
+            "overhead": {"cpu": "100m"},
+        },
+    )
+
+    spec = spec_of(serving(role(workers=1, pod=pod), plugins=[plugin("gpu-shaping", count=4, memoryPerGpu="2Gi")]))
+
+    assert spec["minResources"] == {"cpu": "8700m", "memory": "18Gi", "ephemeral-storage": "10G", "nvidia.com/gpu": "8"}
+
+
+def test_another_scheduler_or_no_crd_means_no_gang():
+    for rendered in (render(serving(schedulerName="default-scheduler")), render(serving(), absent=[POD_GROUP])):
+        assert not rendered.of_kind("PodGroup") and "annotations" not in rendered.pods[0]["metadata"]
+
+
+def test_fields_that_an_older_schema_lacks_are_left_out_and_reported():
+    (old,) = stand_in_crds([POD_GROUP])
+    fields = {"networkTopology": {"properties": {"mode": {}, "highestTierAllowed": {}}}}
+    old["spec"]["versions"][0]["schema"]["openAPIV3Schema"] = {"properties": {"spec": {"properties": fields}}}
+
+    rendered = render(two_roles(), objects=[old])
+
+    spec = rendered.get("PodGroup", "llm-0")["spec"]
+    assert spec == {"minMember": 8, "minResources": {}, "queue": "default"}
+    by_number = {"mode": "soft", "highestTierAllowed": 2}
+    numbered = serving(group={"networkTopology": {"groupPolicy": by_number}})
+    assert spec_of(numbered, objects=[old])["networkTopology"] == by_number
+    message = find_condition({"status": rendered.status}, "TopologyApplied")["message"]
+    assert "networkTopology.groupPolicy or networkTopology.rolePolicy" in message
+    assert find_condition({"status": render(two_roles()).status}, "TopologyApplied") is None
+
+
+def test_the_priority_class_is_passed_on_only_when_asked():
+    roles = of_class("router", None), of_class("decode", "high")
+
+    assert "priorityClassName" not in spec_of(serving(*roles))
+    assert spec_of(serving(*roles, plugins=[PASS_ON]))["priorityClassName"] == "high"
+    with pytest.raises(Rejected, match=r"roles\[2\].entryTemplate.spec.priorityClassName: is low, but .* is high"):
+        render(serving(*roles, of_class("batch", "low"), plugins=[PASS_ON]))
+
+
+def test_edits_reach_the_pod_group_in_place_and_it_comes_back_when_deleted(site):
+    priority = site.api.create(
+        {
+            "apiVersion": "scheduling.k8s.io/v1",
+            "kind": "PriorityClass",
+            "metadata": {"name": site.namespace},
+            "value": 1,
+        }
+    )
+    site.cleanup.callback(site.api.delete, site.api.kind_of(priority), site.namespace)
+    server = of_class("server", site.namespace)
+    site.up(serving(server, group={"networkTopology": TOPOLOGY}))
+    pods, first = site.uids(), site.get(POD_GROUP, "llm-0")
+
+    def spec_becomes(**wanted):
+        def matches():
+            found = site.get(POD_GROUP, "llm-0")
+            return found and all(found["spec"].get(key) == value for key, value in wanted.items()) and found
+
+        return site.until(matches, f"the PodGroup to have {wanted}")
+
+    site.annotate(QUEUE, "team-a")
+    spec_becomes(queue="team-a")
+    site.annotate(QUEUE, "")
+    site.up(serving(server, plugins=[PASS_ON]))
+    edited = spec_becomes(queue="default", networkTopology=None, priorityClassName=site.namespace)
+    assert edited["metadata"]["uid"] == first["metadata"]["uid"]
+    assert "networkTopology" not in edited["spec"]["subGroupPolicy"][0]
+    site.delete(POD_GROUP, "llm-0")
+    spec_becomes(minMember=1)
+    assert site.uids() == pods
+
+
+def test_volcanos_reason_is_shown_until_it_has_placed_the_gang(site):
+    site.apply(serving(role(pod=template(behaviour="manual")), replicas=2))
+    site.until(lambda: len(site.pods()) == 2, "the pods")
+    unschedulable = {
+        "type": "Unschedulable",
+        "status": "True",
+        "reason": "NotEnoughResources",
+        "message": "queue resource quota insufficient",
+        "lastTransitionTime": "2026-01-01T00:00:00Z",
+    }
+    scheduled = {"type": "Scheduled", "status": "True", "lastTransitionTime": "2026-01-01T00:00:05Z"}
+
+    def report(name, phase, *conditions):
+        site.patch(POD_GROUP, name, {"status": {"phase": phase, "conditions": conditions}}, "status")
+
+    def shows(message):
+        site.until(lambda: (find_condition(site.get(), "GangScheduled") or {}).get("message") == message, message)
+
+    report("llm-0", "Pending", unschedulable)
+    report("llm-1", "Pending", unschedulable)
+    shows("PodGroup llm-0 (and 1 more): queue resource quota insufficient")
+    site.condition("GangScheduled", False, "NotEnoughResources")
+    report("llm-0", "Inqueue", unschedulable, scheduled)
+    shows("PodGroup llm-1: queue resource quota insufficient")
+    report("llm-1", "Running", unschedulable)
+    shows(None)
+
+
+def test_a_crd_that_is_absent_and_arrives_later_restarts_nothing(site):
+    site.remove_crd(POD_GROUP)
+    site.up(serving())
+    before = site.uids()
+    assert GROUP not in site.pods()["llm-0-server-0-0"]["metadata"].get("annotations", {})
+
+    site.use_crd(stand_in_crds([POD_GROUP])[0])
+
+    site.until(lambda: site.get(POD_GROUP, "llm-0"), "the running group's PodGroup")
+    site.up(serving(replicas=2))
+    assert site.pods()["llm-1-server-0-0"]["metadata"]["annotations"][GROUP] == "llm-1"
+    assert before.items() <= site.uids().items()
+
+
+@needs_data
+def test_both_real_schemas_accept_it_and_an_upgrade_is_noticed(site):
+    site.use_crd(real_crd("volcano-podgroup-1.13"))
+    site.up(two_roles(plugins=[plugin("gpu-shaping")]))
+    before, old = site.uids(), site.get(POD_GROUP, "llm-0")["spec"]
+    assert (old["minMember"], old["minResources"]) == (8, {"nvidia.com/gpu": "8"})
+    assert {"subGroupPolicy", "minTaskMember"}.isdisjoint(old)
+    site.condition("TopologyApplied", False, "UnsupportedByVolcano")
+
+    site.api.patch(CRD, POD_GROUP.resource, {"spec": real_crd("volcano-podgroup")["spec"]})
+
+    site.until(lambda: "subGroupPolicy" in site.get(POD_GROUP, "llm-0")["spec"], "the new fields")
+    assert site.get(POD_GROUP, "llm-0")["spec"] == spec_of(two_roles(plugins=[plugin("gpu-shaping")]))
+    site.until(lambda: find_condition(site.get(), "TopologyApplied") is None, "the condition to go")
+    assert site.uids() == before
