@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from kthena.api.problems import UserError
-from kthena.api.values import Document, from_json, from_yaml
+from kthena.api.values import MAX_DEPTH, Document, from_json, from_yaml
 from kthena.k8s.objects import format_path
 
 __all__ = ["MAX_BYTES", "Document", "read_documents"]
@@ -53,9 +53,9 @@ def read_documents(data: bytes, source: str, count_faults: Callable[[Any], int] 
         return _items(from_yaml(text, source))
     except yaml.MarkedYAMLError as error:
         lines = text.splitlines()
-        index = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
-        if not _TAB_INDENT.match(lines[index]):
-            raise UserError(_syntax_error(error, lines, index, source)) from None
+        index = error.problem_mark.line if error.problem_mark else 0
+        if index >= len(lines) or not _TAB_INDENT.match(lines[index]):
+            raise UserError(_syntax_error(error, lines, min(index, len(lines) - 1), source)) from None
     guesses = list(_without_tabs(lines, index, source))
     if not guesses:
         raise UserError(f"{source}:{index + 1}: {_TAB_ADVICE}")
@@ -90,6 +90,8 @@ def _is_json(text: str) -> bool:
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str], index: int, source: str) -> str:
+    if "nesting depth" in str(error.problem):
+        return f"{source}:{index + 1}: is nested deeper than the limit of {MAX_DEPTH}"
     # The parser may notice a fault only on the next line.
     for suspect in (index, max(0, index - 1)):
         for pattern, advice in _PASTED:
@@ -114,12 +116,10 @@ def _without_tabs(lines: list[str], refused: int, source: str) -> Iterator[list[
         with suppress(yaml.YAMLError):
             documents = _items(from_yaml("\n".join(mended) + "\n", source))
             # A tab inside a script is fine, and no field starts there.
-            fields = {
-                line: f"{format_path(path)}: " * bool(path)
-                for document in documents
-                for line, path in (document.lines.walk() if document.lines else ())
-                if line - 1 in indents
-            }
+            fields: dict[int, str] = {}
+            for line, path in (place for each in documents if each.lines for place in each.lines.walk()):
+                if line - 1 in indents and path:
+                    fields.setdefault(line, f"{format_path(path)}: ")
             for document in documents[:1]:
                 tabs = sorted(({refused + 1: ""} | fields).items())
                 document.errors[:0] = [f"{source}:{line}: {field}{_TAB_ADVICE}" for line, field in tabs]

@@ -29,6 +29,11 @@ RecoveryPolicy = Literal["ServingGroupRecreate", "RoleRecreate", "None"]
 MAX_ROLES = 4
 MAX_ROLE_NAME = 12
 MAX_TIER_NAME = 253
+# As in Kubernetes' standard Condition type.
+_CONDITION_TYPE = (
+    r"^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?(([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])$"
+)
+_CONDITION_REASON = "^[A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?$"
 
 
 def _schema(**keywords: Any) -> Any:
@@ -189,12 +194,12 @@ class ModelServingSpec(ApiModel):
 
 
 class StatusCondition(ApiModel):
-    type: str
+    type: Annotated[str, _schema(maxLength=316, pattern=_CONDITION_TYPE)]
     status: Literal["True", "False", "Unknown"]
-    reason: str
-    message: str
+    reason: Annotated[str, _schema(minLength=1, maxLength=1024, pattern=_CONDITION_REASON)]
+    message: Annotated[str, _schema(maxLength=32768)]
     last_transition_time: Annotated[str, _schema(format="date-time")]
-    observed_generation: Int64 | None = None
+    observed_generation: Annotated[Int64 | None, _schema(minimum=0)] = None
 
 
 class ModelServingStatus(ApiModel):

@@ -11,7 +11,8 @@ from kthena.api.models import ModelServing
 from kthena.api.problems import Problem
 from kthena.k8s.objects import Object, without_nulls
 
-_REQUIRED: Object = {"name": "unnamed", "workerReplicas": 0, "roles": []}
+_REQUIRED: Object = {"name": "x", "workerReplicas": 0, "roles": []}
+_ROLE_NAMES = re.compile(r"spec\.template(\.roles(\[\d+](\.name)?)?)?")
 
 
 def salvaged(raw: Object) -> Object:
@@ -59,11 +60,13 @@ def without_echoes(misspelt: Sequence[Problem], others: Iterable[Problem]) -> li
     }
     causes = [problem for problem in misspelt if not (problem.path in meant and problem.message == "is required")]
     explained = {problem.path for problem in misspelt}
+    roles_unknown = any(map(_ROLE_NAMES.fullmatch, explained))
     return causes + [
         problem
         for problem in others
         if explained.isdisjoint(_ancestors(problem.path))
         and not (problem.path in meant and "required" in problem.message)
+        and not (roles_unknown and "names no role" in problem.message)
     ]
 
 

@@ -41,7 +41,7 @@ _ZERO_IS_ABSENT = frozenset(
         *("partition", "chapAuthDiscovery", "chapAuthSession", "sslEnabled"),
     }
 )
-# What the API server, its standard admission, the kubelet or upstream's CRD takes an absent field for.
+# What the API server, the kubelet or upstream's CRD takes an absent field for.
 _DEFAULTS: dict[str, Object] = {
     POD_SPEC: {
         "restartPolicy": "Always",
@@ -49,7 +49,6 @@ _DEFAULTS: dict[str, Object] = {
         "terminationGracePeriodSeconds": 30,
         "enableServiceLinks": True,
         "hostUsers": True,
-        "serviceAccountName": "default",
     },
     "V1Container": {"terminationMessagePath": "/dev/termination-log", "terminationMessagePolicy": "File"},
     "V1ContainerPort": {"protocol": "TCP"},

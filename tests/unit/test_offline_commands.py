@@ -1,0 +1,189 @@
+"""`kthena render`, `validate`, `diff` and `crd`."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from kthena.api.crd import crd
+from tests.support.data import files, needs_data
+from tests.support.specs import BY_ROLE, plugin, role, rolling, serving, template
+from tests.unit.command_line import kthena
+
+
+def test_render_prints_the_revision_then_companions_then_pods_as_yaml_or_json():
+    manifest = serving(role(workers=1), replicas=2)
+    objects = list(yaml.safe_load_all(kthena("render", "-", stdin=manifest).out))
+
+    assert objects[0]["kind"] == "ControllerRevision"
+    assert sorted((each["kind"], each["metadata"]["name"]) for each in objects[1:5]) == [
+        *(
+            ("PodGroup", "llm-0"),
+            ("PodGroup", "llm-1"),
+            ("Service", "llm-0-server-0-0"),
+            ("Service", "llm-1-server-0-0"),
+        )
+    ]
+    assert [each["metadata"]["name"] for each in objects[5:]] == [f"llm-{g}-server-0-{w}" for g in "01" for w in "01"]
+    assert kthena("render", "-", "-o", "json", stdin=manifest).json == {
+        "apiVersion": "v1",
+        "kind": "List",
+        "items": objects,
+    }
+
+
+def test_a_podgroup_crd_in_the_stream_is_what_plugins_see():
+    schema = {"openAPIV3Schema": {"properties": {"spec": {"properties": {"minMember": {}}}}}}
+    older = {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": "podgroups.scheduling.volcano.sh"},
+        "spec": {"versions": [{"name": "v1beta1", "served": True, "schema": schema}]},
+    }
+    for others, expected in (([], True), ([older], False)):
+        group = kthena("render", "-", "-ojson", stdin={"kind": "List", "items": [*others, serving()]}).json["items"][1]
+        assert ("subGroupPolicy" in group["spec"]) == expected
+
+
+def test_explain_says_which_plugin_changed_which_field():
+    chain = [
+        plugin("demo-pod-tweaks", runtimeClassName="first"),
+        plugin("demo-pod-tweaks", {"target": "Worker"}, runtimeClassName="second"),
+    ]
+    manifest = serving(role(workers=2), plugins=chain, schedulerName="default-scheduler")
+
+    assert kthena("render", "-", "--explain", stdin=manifest).out.splitlines() == [
+        "llm-0-server-0-0",
+        '  demo-pod-tweaks  spec.runtimeClassName  + "first"',
+        "llm-0-server-0-1",
+        '  demo-pod-tweaks  spec.runtimeClassName  + "first"',
+        '  demo-pod-tweaks  spec.runtimeClassName  "first" -> "second"',
+    ]
+    assert kthena("render", "-", "--explain", "-ojson", stdin=serving(replicas=0)).json[0] == {
+        "pod": "llm-0-server-0-0",
+        "plugin": "volcano-gang",
+        "hook": "podgroup_strategy",
+        "path": "metadata.annotations.scheduling.k8s.io/group-name",
+        "old": None,
+        "new": "llm-0",
+    }
+    unshaped = serving(schedulerName="default-scheduler")
+    assert kthena("render", "-", "--explain", stdin=unshaped).out == "No plugin changes a pod.\n"
+
+
+def test_validate_gives_a_verdict_and_an_exit_code():
+    both = {"kind": "List", "items": [serving(), serving(name="other")]}
+    assert kthena("validate", "-", stdin=both) == (0, "llm: valid\nother: valid\n", "")
+    good = kthena("validate", "-", "-o", "json", stdin=both)
+    assert (good.code, good.json) == (0, {"valid": True, "errors": []})
+
+    error = "<stdin>:1: spec.replicas: must be 0 or more"
+    for command in ("validate", "render"):
+        assert kthena(command, "-", stdin=serving(replicas=-1)).errors == [error]
+    bad = kthena("validate", "-", "-o", "json", stdin=serving(replicas=-1))
+    assert (bad.code, bad.json) == (1, {"valid": False, "errors": [error]})
+
+
+def test_a_file_that_cannot_be_read_is_a_short_message(tmp_path):
+    assert kthena("render", tmp_path / "gone").errors == [f"{tmp_path}/gone: No such file or directory"]
+    assert kthena("validate", tmp_path).errors == [f"{tmp_path}: Is a directory"]
+    assert kthena("validate", "\udcff", "-ojson").json["errors"] == [r"\udcff: No such file or directory"]
+    assert kthena("render", "-", "-o", "xml").code == kthena("render").code == 2
+
+
+@needs_data
+def test_the_public_manifests_are_valid():
+    verdicts = {path.name: kthena("validate", path).err for path in files("public-manifests/*.yaml")}
+    assert verdicts and not any(verdicts.values()), verdicts
+
+
+def test_crd_prints_yaml_or_json():
+    assert yaml.safe_load(kthena("crd").out) == kthena("crd", "-o", "json").json == crd()
+
+
+def test_offline_commands_import_no_network_library(tmp_path):
+    (tmp_path / "llm.json").write_text(json.dumps(serving()))
+    script = """if True:
+        import sys
+        from kthena.cli import app
+        for arguments in ("--help", "render llm.json", "validate llm.json", "diff llm.json llm.json", "plugins", "crd"):
+            assert not app(arguments.split(), standalone_mode=False)
+        print(sorted({"kubernetes", "aiohttp"} & sys.modules.keys()), file=sys.stderr)
+    """
+    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "[]\n")
+
+
+@pytest.fixture
+def diff(tmp_path):
+    def run(old, new, *flags):
+        (tmp_path / "old.json").write_text(json.dumps(old))
+        return kthena("diff", tmp_path / "old.json", "-", *flags, stdin=new)
+
+    return run
+
+
+def two_roles(image="app:v1", decode=None, **spec):
+    return serving(role("prefill"), role("decode", pod=template(image), **decode or {}), **{"replicas": 4} | spec)
+
+
+def test_diff_shows_what_is_replaced_why_and_how_it_renders(diff):
+    lines = diff(two_roles(), two_roles("app:v2")).out.splitlines()
+
+    assert lines[:5] == [
+        "llm:",
+        "  prefill: 4 pods replaced",
+        "    because its group is replaced as a whole; RoleRollingUpdate would spare it",
+        "  decode: 4 pods replaced",
+        "    because entryTemplate.spec.containers[0].image changed",
+    ]
+    assert [line.split() for line in lines if "app:v" in line] == [["-", "image:", "app:v1"], ["+", "image:", "app:v2"]]
+    assert lines[-1] == "  groups: at least 3 serving, at most 4 in existence"
+
+
+@pytest.mark.parametrize(
+    ("spec", "replaced", "fewest", "most"),
+    [
+        ({"rolloutStrategy": rolling(maxUnavailable="50%")}, [4, 4], 2, 4),
+        ({"rolloutStrategy": rolling(maxUnavailable=0, maxSurge=2)}, [4, 4], 4, 6),
+        ({"rolloutStrategy": rolling(maxUnavailable=4, partition=3)}, [1, 1], 3, 4),
+        ({"replicas": 1}, [1, 1], 0, 1),
+        ({"rolloutStrategy": BY_ROLE}, [0, 4], 0, 4),
+        ({"rolloutStrategy": BY_ROLE, "decode": {"replicas": 2}}, [0, 8], 4, 4),
+        ({"rolloutStrategy": BY_ROLE, "decode": {"maxUnavailable": 0, "maxSurge": 1}}, [0, 4], 4, 4),
+    ],
+)
+def test_diff_counts_groups_and_warns_of_an_outage(diff, spec, replaced, fewest, most):
+    old, new = two_roles(**spec), two_roles("app:v2", **spec)
+    result = diff(old, new, "-o", "json").json["llm"]
+
+    assert [each["replaced"] for each in result["roles"]] == replaced
+    assert (result["fewestServing"], result["mostExisting"], result["outage"]) == (fewest, most, fewest == 0)
+    assert ("WARNING: this edit means an outage" in diff(old, new).out) == (fewest == 0)
+
+
+def test_diff_blames_a_plugin_only_for_the_roles_in_its_scope(diff):
+    tweak = plugin("demo-pod-tweaks", {"roles": ["decode"]}, runtimeClassName="nvidia")
+    old, new = two_roles(rolloutStrategy=BY_ROLE), two_roles(rolloutStrategy=BY_ROLE, plugins=[tweak])
+    prefill, decode = diff(old, new, "-ojson").json["llm"]["roles"]
+
+    assert (prefill["replaced"], decode["reasons"]) == (0, ["plugin demo-pod-tweaks changed"])
+    assert "+  runtimeClassName: nvidia" in decode["diff"]
+
+
+def test_diff_of_scaling_and_respelling_replaces_nothing(diff):
+    decode = role("decode", replicas=2, pod=template(imagePullPolicy="IfNotPresent", env=[]))
+    assert diff(two_roles(), serving(decode, role("prefill"), replicas=4)).out.splitlines() == [
+        "llm: no pod is replaced",
+        "  decode: 4 pods added",
+        "  prefill: untouched",
+        "  groups: at least 4 serving, at most 4 in existence",
+    ]
+
+
+def test_diff_refuses_what_it_cannot_compare(diff):
+    assert "under another name is a new one" in diff(serving(), serving(name="other")).errors[0]
+    assert diff(serving(), serving(replicas=-1)).errors == ["<stdin>:1: spec.replicas: must be 0 or more"]
+    assert kthena("diff", "-", "-").errors == ["only one of OLD and NEW can be standard input"]
