@@ -11,6 +11,11 @@ spec:
       scope: {roles: [decode]}
       config:
         env: [{name: KV_ROLE, value: consumer}]
+    - name: gateway-route
+      config:
+        gateways: [{name: inference}]
+    - name: progressive-rollout
+      config: {stepPercent: 34, pauseSeconds: 60}
   template:
     roles:
       - name: prefill
@@ -24,3 +29,11 @@ spec:
         entryTemplate: *engine
         workerReplicas: 1
         workerTemplate: *engine
+---
+apiVersion: gateway.networking.k8s.io/v1
+kind: Gateway
+metadata:
+  name: inference
+spec:
+  gatewayClassName: example
+  listeners: [{name: http, port: 80, protocol: HTTP}]

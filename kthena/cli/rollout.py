@@ -182,7 +182,8 @@ async def _ask(verb: str, name: str, client: "Client", namespace: str) -> str:
     request = f"{verb} {overview.record.update} {format_time(time.time(), 'milliseconds')}"
     await client.patch(MODEL_SERVING, namespace, name, {"metadata": {"annotations": {names.ROLLOUT_REQUEST: request}}})
     paused = overview.serving["metadata"].get("annotations", {}).get(names.PAUSE, "").lower() == "true"
-    return f"{name} is asked to {verb}" + f"; it is paused, so run `kthena rollout resume {name}` too" * paused
+    note = f"; it is paused, so run `kthena rollout resume {name}` too" if paused else ""
+    return f"{name} is asked to {verb}{note}"
 
 
 def _request(verb: str, description: str) -> None:

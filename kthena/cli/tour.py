@@ -26,6 +26,10 @@ from kthena.sandbox.nodes import MISSING_IMAGE
 
 TIME_LIMIT_SECONDS = 55
 _SET_BY_SERVER = ("uid", "resourceVersion", "creationTimestamp", "generation", "managedFields", "ownerReferences")
+_STAGED = "progressive-rollout"
+# The waits that suit a real model would outlast the demo.
+_SHORT_WAITS = {"drainSeconds": 0.5, "pauseSeconds": 1}
+_SHORT_TIMEOUT = {"stageTimeoutSeconds": 3, "onTimeout": "Rollback"}
 
 Show = Callable[[Sequence[str], Overview], None]
 
@@ -87,6 +91,7 @@ class _Tour:
         overview = self._roll_out()
         if overview.record.steering:
             self._roll_back(overview)
+        self._show(self._story, self._look())
 
     def _come_up(self) -> Overview:
         template = self._manifest["spec"]["template"]
@@ -94,6 +99,9 @@ class _Tour:
         if template.get("restartGracePeriodSeconds", 0) > 1:
             template["restartGracePeriodSeconds"], note = 1, ", with its grace period cut to 1 s"
         self._story.append(f"1. Applying the ModelServing {self._name}{note}.")
+        if self._configure_stages(_SHORT_WAITS):
+            waits = " and ".join(f"{key}: {seconds}" for key, seconds in _SHORT_WAITS.items())
+            self._story.append(f"   To be quick, {_STAGED} gets {waits}.")
         for obj in (*self._others, self._manifest):
             metadata = {key: value for key, value in obj.get("metadata", {}).items() if key not in _SET_BY_SERVER}
             namespace = metadata.get("namespace", self._namespace)
@@ -128,38 +136,64 @@ class _Tour:
 
     def _roll_out(self) -> Overview:
         self._story.append("3. Rolling out a new image.")
+        old = self._look().record.update
         self._set_images("next")
-        overview = self._until("the rollout", lambda now: now.rolled_out)
+        shares, promoted = [0], set[str]()
+
+        def rolled_out(now: Overview) -> bool:
+            if now.failure:
+                raise UserError(f"The rollout failed: {now.failure}")
+            if now.record.update == old:
+                return False
+            share = sum(each["traffic"] or 0 for each in now.revisions() if each["revision"] == now.record.update)
+            if share > shares[-1]:
+                shares.append(share)
+            if (check := now.record.steering.get("check")) and check not in promoted:
+                promoted.add(check)
+                self._story.append(f"   Its checks have no real server to judge, so stage {check} is promoted.")
+                self._request("promote", now)
+            return now.rolled_out
+
+        overview = self._until("the rollout", rolled_out)
         updated = sum(pod.body["spec"]["containers"][0]["image"].endswith("-next") for pod in _pods(overview).values())
         if not updated:
             raise UserError("No pod got the new image. Does the partition protect them all?")
         self._story.append(f"   Rolled out: {updated} pods run the new image.")
+        if overview.record.routed:
+            if len(shares) == 1:
+                raise UserError("The new image got no traffic.")
+            self._story.append(f"   Its share of the traffic went {' -> '.join(f'{each}%' for each in shares)}.")
         return overview
 
     def _roll_back(self, good: Overview) -> None:
-        self._story.append("4. Rolling out an image that cannot be pulled.")
+        times_out = self._configure_stages(_SHORT_TIMEOUT)
+        note = f", with the stage timeout cut to {_SHORT_TIMEOUT['stageTimeoutSeconds']} s" if times_out else ""
+        self._story.append(f"4. Rolling out an image that cannot be pulled{note}.")
         self._set_images(MISSING_IMAGE)
-        self._until("the bad image to show", lambda now: any(pod.cause for pod in _pods(now).values()))
-        if (self._look().record.steering.get("deadline") or float("inf")) > time.time() + 10:
-            self._story.append("   The stage would take long to time out, so it is aborted.")
-            request = f"abort {self._look().status['updateRevision']} demo"
-            self._box.api.patch(
-                MODEL_SERVING,
-                self._name,
-                {"metadata": {"annotations": {names.ROLLOUT_REQUEST: request}}},
-                self._namespace,
-            )
+        if not times_out:
+            bad = self._until("the bad image to show", lambda now: any(pod.cause for pod in _pods(now).values()))
+            self._story.append("   Aborting the rollout.")
+            self._request("abort", bad)
 
         def restored(now: Overview) -> bool:
-            return (
-                bool(now.failure)
-                and now.revisions() == good.revisions()
-                and all(pod.ready for pod in _pods(now).values())
-            )
+            settled = not now.record.steering.get("summary") and all(pod.ready for pod in _pods(now).values())
+            return bool(now.failure) and settled and _spread(now) == _spread(good)
 
         overview = self._until("the rollback", restored)
+        kept = len(_pods(good).keys() & _pods(overview).keys())
         self._story.append(f"   {overview.failure}")
-        self._show(self._story, overview)
+        self._story.append(f"   The last good image is back in full. {kept} of {len(_pods(good))} pods never stopped.")
+
+    def _configure_stages(self, config: Object) -> bool:
+        """Says whether the manifest has stages to configure."""
+        entries = [entry for entry in self._manifest["spec"].get("plugins") or () if entry["name"] == _STAGED]
+        for entry in entries:
+            entry["config"] = (entry.get("config") or {}) | config
+        return bool(entries)
+
+    def _request(self, verb: str, overview: Overview) -> None:
+        request = {names.ROLLOUT_REQUEST: f"{verb} {overview.record.update} {time.time()}"}
+        self._box.api.patch(MODEL_SERVING, self._name, {"metadata": {"annotations": request}}, self._namespace)
 
     def _set_images(self, suffix: str) -> None:
         roles = clone(self._manifest["spec"]["template"]["roles"])
@@ -167,7 +201,8 @@ class _Tour:
             for template in filter(None, (role["entryTemplate"], role.get("workerTemplate"))):
                 engine = template["spec"]["containers"][0]
                 engine["image"] = f"{engine['image'].partition('@')[0]}-{suffix}"
-        self._box.api.patch(MODEL_SERVING, self._name, {"spec": {"template": {"roles": roles}}}, self._namespace)
+        spec = {"template": {"roles": roles}, "plugins": self._manifest["spec"].get("plugins")}
+        self._box.api.patch(MODEL_SERVING, self._name, {"spec": spec}, self._namespace)
 
     def _look(self) -> Overview:
         api = self._box.api
@@ -184,9 +219,14 @@ class _Tour:
                 return overview
             if time.monotonic() > self._deadline:
                 ready = find_condition(overview.serving, "Ready") or {}
-                cause = overview.failure or ready.get("message") or overview.progress()
+                waiting = overview.record.steering.get("waiting")
+                cause = overview.failure or waiting or ready.get("message") or overview.progress()
                 raise UserError(f"The demo ran out of time waiting for {what}: {cause}")
             time.sleep(0.1)
+
+
+def _spread(overview: Overview) -> dict[str, Object]:
+    return {each["revision"]: each for each in overview.revisions()}
 
 
 def _pods(overview: Overview) -> dict[str, PodView]:

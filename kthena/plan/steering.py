@@ -1,6 +1,5 @@
 """Lets a plugin say how many groups each revision has. The core still picks the groups, and keeps the invariants."""
 
-import math
 import typing
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,7 +12,7 @@ from kthena.plan.actions import HookCall
 from kthena.plan.record import Teardown
 from kthena.plan.scaling import add_group, expendable_groups, put_in_order, revision_for_new_group
 from kthena.plan.situation import Situation
-from kthena.plan.status import _plugin_conditions
+from kthena.plan.status import plugin_conditions
 from kthena.plan.units import Group
 from kthena.plugins import checks
 from kthena.plugins.checks import ContractError
@@ -129,11 +128,7 @@ def _checked(result: object, situation: Situation, rollout: Rollout) -> Step | N
     step = checks.step(result)
     if step is None:
         return None
-    _plugin_conditions(step.conditions)
-    if not (step.deadline is None or (isinstance(step.deadline, int | float) and math.isfinite(step.deadline))):
-        raise ContractError("gave a deadline that is not a number")
-    if not isinstance(step.check, str | None):
-        raise ContractError("gave a check that is not a string")
+    plugin_conditions(step.conditions)
     if unknown := [request for request in step.accepts if request not in typing.get_args(Request)]:
         raise ContractError(f"accepts {unknown[0]!r}, which is not one of {', '.join(typing.get_args(Request))}")
     running = [group.revision for group in situation.staying if not group.protected]
@@ -182,11 +177,16 @@ def _follow(situation: Situation, step: Step, counts: Mapping[str, int], protect
     if situation.paused or not (situation.may_update or backs_out):
         victims, wanted = victims[: max(0, excess)], wanted[: max(0, -excess)]
     doomed = set(victims)
-    for group in steered:
-        if group in doomed:
+    kept = [group for group in steered if group not in doomed]
+    for group in kept:
+        group.draining, group.drained_at = False, None
+    # Writes of one pass race each other, so a replacement is seen to be in traffic before another group leaves it.
+    joining = situation.record.routed and any(
+        group.available and any(group.pods) and not _is_labelled(group) for group in kept
+    )
+    for group in victims:
+        if not (joining and group.available and _is_labelled(group)):
             _drain(situation, group, step.drain_seconds)
-        else:
-            group.draining, group.drained_at = False, None
     # Above the protected groups, so that a new one cannot push one of them over the line.
     first = 1 + max((group.ordinal for group in groups if group.protected), default=-1)
     for revision, ordinal in zip(wanted, fleet.free_ordinals(groups, first), strict=False):
@@ -208,8 +208,12 @@ def _surplus(situation: Situation, groups: list[Group], keep: int) -> list[Group
     return expendable_groups(situation, unready, max(0, keep - len(ready))) + expendable_groups(situation, ready, keep)
 
 
+def _is_labelled(group: Group) -> bool:
+    return any(pod.serving is not None for pod in group.pods)
+
+
 def _drain(situation: Situation, group: Group, seconds: float) -> None:
-    labelled = any(pod.serving is not None for pod in group.pods)
+    labelled = _is_labelled(group)
     if seconds > 0 and (labelled or group.draining) and group.teardown is None:
         group.draining = True
         # The clock starts when the label is seen to be off, not when we mean to take it off.

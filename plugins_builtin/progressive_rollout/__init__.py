@@ -19,7 +19,9 @@ class ProgressiveRollout(Config, Plugin):
                 "progressive-rollout moves whole groups, so it cannot be used with RoleRollingUpdate",
             )
         if ctx.scope.roles:
-            yield Problem("spec.plugins", "progressive-rollout moves whole groups, so it takes no scope.roles")
+            yield Problem("scope.roles", "must be unset, since progressive-rollout moves whole groups")
+        if any(isinstance(other, ProgressiveRollout) and other is not self for other in ctx.plugins.values()):
+            yield Problem("", "can be listed only once")
 
     @hookimpl
     def steer_rollout(self, rollout: Rollout, ctx: ServingContext) -> Step:

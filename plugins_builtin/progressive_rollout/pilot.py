@@ -139,7 +139,7 @@ class Pilot:
             reason, waiting = "Progressing", _obstacle(fleet, target)
             deadline = stage.unready.reaches(config.stage_timeout_seconds)
         elif pausing:
-            reason, waiting = "Pausing", f"the stage must stay healthy for {config.pause_seconds:g} s"
+            reason, waiting = "Pausing", f"the stage must stay healthy for {config.pause_seconds:.10g} s"
         elif target < fleet.replicas:
             self._state.stage = _open(fleet, after=stage)
             return self._decide()
@@ -147,10 +147,12 @@ class Pilot:
             self._state.stage = None
             return self._rest(fleet)
         if deadline is not None and deadline <= rollout.now:
-            return self._fail(f"stage {stage.number} timed out after {config.stage_timeout_seconds:g} s: {waiting}")
+            return self._fail(f"stage {stage.number} timed out after {config.stage_timeout_seconds:.10g} s: {waiting}")
         deadline = pause_ends if reason == "Pausing" else deadline
         step = self._staged(fleet, stage, counts, Condition(CONDITION, None, reason, waiting))
-        return replace(step, check=str(stage.number) if judged else None, wake_at=deadline, deadline=deadline)
+        return replace(
+            step, check=str(stage.number) if judged and rollout.checks else None, wake_at=deadline, deadline=deadline
+        )
 
     def _keep_time(self, fleet: Fleet, stage: Stage, target: int, asked: int) -> None:
         now, ready = self._rollout.now, fleet.available >= target
