@@ -1,0 +1,44 @@
+from collections.abc import Iterator, Sequence
+
+from pydantic import Field
+
+from kthena import Condition, Context, InvalidSpecError, Plugin, PluginEntry, ServingContext, hookimpl
+from plugins_builtin.preset.merging import combine
+from plugins_builtin.preset.reading import CONFIG_MAP, NotFoundError, read_preset
+
+CONDITION = "PresetsCombined"
+
+
+class Preset(Plugin):
+    """Stands for a chain that is kept in a ConfigMap. Later entries for the same plugins merge over it."""
+
+    reads = (CONFIG_MAP,)
+
+    name: str = Field(pattern="^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", max_length=253)
+    """The ConfigMap, in the ModelServing's namespace or else the controller's."""
+
+    @hookimpl
+    def expand_chain(self, rest: Sequence[PluginEntry], ctx: Context) -> list[PluginEntry]:
+        _, entries = self._read(ctx)
+        return combine(entries, rest, [role.name for role in ctx.model_serving.spec.template.roles])
+
+    @hookimpl
+    def status_conditions(self, ctx: ServingContext) -> Iterator[Condition]:
+        try:
+            place, entries = self._read(ctx)
+        except InvalidSpecError as error:
+            reason = "ConfigNotFound" if isinstance(error, NotFoundError) else "CombineBaseError"
+            yield Condition(CONDITION, False, "Stopped" if ctx.stopped else reason, str(error), "Ready")
+            return
+        unparsed = {entry.name for entry in ctx.model_serving.spec.plugins} - ctx.plugins.keys()
+        if bad := sorted(unparsed.intersection(entry.name for entry in entries)):
+            # No parent: SpecValid has the field and the cause, and Ready should carry those.
+            message = f"{place} does not give a valid entry for {', '.join(bad)}; the condition SpecValid says why"
+            yield Condition(CONDITION, False, "Stopped" if ctx.stopped else "CombineBaseError", message)
+        else:
+            yield Condition(CONDITION, True, "Combined", place, "Ready")
+
+    def _read(self, ctx: Context) -> tuple[str, tuple[PluginEntry, ...]]:
+        if ctx.scope.roles or (ctx.scope.target or "All") != "All":
+            raise InvalidSpecError("a preset takes no scope; give scopes to the entries in it, or to those after it")
+        return read_preset(self.name, ctx)
