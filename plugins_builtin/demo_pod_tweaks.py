@@ -4,8 +4,13 @@ from pydantic import ConfigDict
 
 from kthena import ConfigModel, Plugin, Pod, containers, hookimpl
 
+# Upstream ignores unknown keys, and its manifests must keep working.
+_LENIENT = ConfigDict(extra="ignore")
+
 
 class EnvVar(ConfigModel):
+    model_config = _LENIENT
+
     name: str
     value: str = ""
     value_from: dict[str, Any] | None = None
@@ -14,8 +19,7 @@ class EnvVar(ConfigModel):
 class DemoPodTweaks(Plugin):
     """Upstream's example plugin: sets a runtime class, annotations and environment variables."""
 
-    # Upstream ignores unknown keys, and its manifests must keep working.
-    model_config = ConfigDict(extra="ignore")
+    model_config = _LENIENT
 
     runtime_class_name: str = ""
     """The pod's runtime class, when not empty."""
