@@ -19,3 +19,7 @@ def site(sandbox):
     site = Site(sandbox)
     yield site
     site.close()
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("last") is not None)

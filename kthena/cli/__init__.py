@@ -6,7 +6,8 @@ import sys
 import typer
 
 from kthena.api.problems import UserError
-from kthena.cli import diff, local, offline, plugins, rollout, run, scaffold, status
+from kthena.cli import diff, local, manifests, offline, plugins, rollout, run, scaffold, status
+from kthena.cli.go_flags import GoStyleCommand
 from kthena.cli.output import printable
 
 app = typer.Typer(
@@ -17,8 +18,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command(cls=GoStyleCommand)(run.run)
 for command in (
-    run.run,
     local.demo,
     local.sandbox,
     offline.render,
@@ -28,6 +29,7 @@ for command in (
     plugins.plugins,
     scaffold.new_plugin,
     offline.crd,
+    manifests.manifests,
 ):
     app.command()(command)
 app.add_typer(rollout.app, name="rollout")

@@ -43,6 +43,14 @@ def split(names: str) -> list[str]:
     return [name.strip() for name in names.split(",") if name.strip()]
 
 
+def namespaces(flag: str, written: list[str] | None) -> list[str]:
+    found = list(dict.fromkeys(split(",".join(written or ()))))
+    for name in found:
+        if not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", name):
+            raise UserError(f"{flag} {name!r}: a namespace's name is at most 63 of a-z, 0-9 and '-'")
+    return found
+
+
 @dataclass(frozen=True)
 class PluginFlags:
     plugin: list[str] | None = None

@@ -93,6 +93,14 @@ class Caches:
         if watch in self._informers:
             self._informers[watch].reconnect()
 
+    def list_again(self) -> None:
+        """Nothing is planned from a cache until it has been filled anew."""
+        for watch, informer in self._informers.items():
+            if self.stores[watch].state is State.SYNCED:
+                self.stores[watch].state = State.STARTING
+                self._settled[watch].clear()
+                informer.reconnect()
+
     def set_reads(self, key: ServingKey, reads: set[Read]) -> None:
         """Notes what a ModelServing's last plan depended on."""
         before = self._reads.pop(key, set())

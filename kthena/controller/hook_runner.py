@@ -62,9 +62,8 @@ class HookRunner:
                     result = call.link.start(call.hook, **call.arguments())
                     value = call.check(asyncio.run(self._awaited(result)) if inspect.isawaitable(result) else result)
             except HookError as failure:
-                log.warning(
-                    "%s/%s: %s: %s", *key, call.subject, failure, exc_info=failure.crash if failures == 1 else None
-                )
+                if failures == 1:
+                    log.warning("%s/%s: %s: %s", *key, call.subject, failure.for_log())
                 error = str(failure)
             except (NotSynced, asyncio.CancelledError) as failure:
                 error = str(HookError(call.link.name, call.hook, failure))

@@ -42,6 +42,7 @@ class Options:
 class Manager:
     def __init__(self, client: Client, registry: Registry, options: Options, own_namespace: str) -> None:
         self._registry = registry
+        self.on_pass: Callable[[float], None] = lambda seconds: None
         self._tasks: set[asyncio.Task[None]] = set()
         self.queue: WorkQueue[ServingKey] = WorkQueue(self._reconcile, options.workers)
         self.caches = Caches(client, self._spawn, self.queue.add, options.namespaces)
@@ -53,7 +54,21 @@ class Manager:
         self._tasks.add(asyncio.create_task(work))
 
     async def _reconcile(self, key: ServingKey) -> Result:
-        return await self.reconciler.reconcile(key)
+        started = time.perf_counter()
+        try:
+            return await self.reconciler.reconcile(key)
+        finally:
+            self.on_pass(time.perf_counter() - started)
+
+    def unready(self) -> list[str]:
+        """Why it could not reconcile now."""
+        stores = {watch: self.caches.start(watch) for watch in self._core_watches()}
+        return [
+            store.error
+            or f"{watch.kind.resource} {'is not served' if store.state is State.ABSENT else 'is not listed yet'}"
+            for watch, store in stores.items()
+            if store.state is not State.SYNCED
+        ]
 
     def _core_watches(self) -> list[Watch]:
         kinds = ((MODEL_SERVING, False), (POD, True), (CONTROLLER_REVISION, True), (CONFIG_MAP, True))

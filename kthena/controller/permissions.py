@@ -11,8 +11,8 @@ _READ = ("get", "list", "watch")
 _WRITE = (*_READ, "create", "update", "patch", "delete")
 
 
-def rules(registry: Registry, *, namespaced: bool | None = None) -> list[Object]:
-    """The rules for namespaced kinds, for cluster-scoped ones, or for both."""
+def rules(registry: Registry, *, namespaced: bool) -> list[Object]:
+    """The rules for namespaced kinds, or for cluster-scoped ones."""
     verbs: defaultdict[tuple[bool, str, str, tuple[str, ...]], set[str]] = defaultdict(set)
     watched = {MODEL_SERVING}
 
@@ -42,10 +42,17 @@ def rules(registry: Registry, *, namespaced: bool | None = None) -> list[Object]
     allow(CRD, "list", "watch", only=tuple(sorted({kind.resource for kind in watched if "." in kind.group})))
     merged: defaultdict[tuple[str, tuple[str, ...], tuple[str, ...]], list[str]] = defaultdict(list)
     for (in_namespace, group, resource, only), allowed in sorted(verbs.items()):
-        if namespaced in (None, in_namespace):
+        if in_namespace == namespaced:
             merged[group, tuple(sorted(allowed)), only].append(resource)
     return [
         {"apiGroups": [group], "resources": resources, "verbs": list(allowed)}
         | ({"resourceNames": list(only)} if only else {})
         for (group, allowed, only), resources in merged.items()
     ]
+
+
+def read_rules(registry: Registry) -> list[Object]:
+    """The rules for what plugins read in a namespace."""
+    kinds = {kind for each in registry.all() if each.plugin for kind in each.plugin.reads if kind.namespaced}
+    resources = sorted({(kind.group, kind.plural) for kind in kinds})
+    return [{"apiGroups": [group], "resources": [plural], "verbs": list(_READ)} for group, plural in resources]

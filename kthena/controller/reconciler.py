@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kthena.api.names import MODEL_SERVING
@@ -44,6 +45,8 @@ class Tracked:
     written: Object | None = None
     """The object as our last status write left it, which may be ahead of the cache."""
     logged: set[str] = field(default_factory=set)
+    groups: Mapping[str, int] = field(default_factory=dict)
+    rebuilds: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass
@@ -120,6 +123,8 @@ class Reconciler:
             return Result(failed=True)
         self.hooks.start(key, tracked.memo, decided.calls)
         if await executor.in_order(decided.memory):
+            tracked.groups = decided.groups
+            tracked.rebuilds.update(decided.rebuilds)
             await asyncio.gather(*(self.recorder.emit_now(serving, *event) for event in decided.evidence))
             for step in decided.steps:
                 await executor.together(step)
@@ -152,10 +157,10 @@ class Reconciler:
         return Result(failed=True)
 
     def _log_crashes(self, key: ServingKey, tracked: Tracked, decided: Plan) -> None:
-        crashes = {str(error): error.crash for error in decided.hook_errors if error.crash}
-        for message in crashes.keys() - tracked.logged:
-            log.error("%s/%s: %s", *key, message, exc_info=crashes[message])
-        tracked.logged = set(crashes)
+        crashes = {error.for_log() for error in decided.hook_errors if error.crash}
+        for message in crashes - tracked.logged:
+            log.error("%s/%s: %s", *key, message)
+        tracked.logged = crashes
 
     async def _dry_run(self, namespace: str, dry_run: DryRun, memo: Memo) -> None:
         refusal = None

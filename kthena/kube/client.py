@@ -48,6 +48,12 @@ class Client:
         """Awaited with the method just before each request is sent. It may wait, or raise `ApiError`."""
         self._slots = asyncio.Semaphore(max_in_flight)
         self._throttled_until = 0.0
+        self._interval = self._burst_seconds = self._next_turn = 0.0
+
+    def limit_rate(self, per_second: float, burst: int) -> None:
+        """0 for no limit."""
+        self._interval = 1 / per_second if per_second else 0.0
+        self._burst_seconds = (burst - 1) * self._interval
 
     async def __aenter__(self) -> Self:
         await self.credentials.access()
@@ -153,8 +159,12 @@ class Client:
         try:
             for attempt in range(1, _MAX_THROTTLED_TRIES + 1):
                 # One 429 holds back every request, not only its own.
-                if (pause := self._throttled_until - loop.time()) > 0:
+                while (pause := self._throttled_until - loop.time()) > 0:
                     await asyncio.sleep(pause)
+                if self._interval:
+                    turn = max(self._next_turn, loop.time() - self._burst_seconds)
+                    self._next_turn = turn + self._interval
+                    await asyncio.sleep(turn - loop.time())
                 access = await self.credentials.access(refused=refused)
                 if self.before_request is not None:
                     await self.before_request(method)

@@ -5,9 +5,13 @@ import base64
 import os
 import ssl
 import time
+import urllib.request
+from contextlib import suppress
 from dataclasses import dataclass
+from ipaddress import ip_address, ip_network
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from kthena.k8s.times import parse_time
 
@@ -56,6 +60,7 @@ class Credentials:
         from kubernetes.aio.client import Configuration
 
         config: Any = Configuration()
+        config.proxy = None
         paths = self._kubeconfig or os.environ.get("KUBECONFIG") or str(Path.home() / ".kube" / "config")
         found = _any_exists(paths)
         if not found and (self._kubeconfig or "KUBERNETES_SERVICE_HOST" not in os.environ):
@@ -71,7 +76,8 @@ class Credentials:
             raise CredentialsError(f"cannot use {paths if found else 'the service account'}: {detail}") from error
         token = config.api_key.get("BearerToken")
         server = (self._server or config.host).rstrip("/")
-        return Access(server, namespace, tls, token and token.strip(), config.tls_server_name, config.proxy, renew_at)
+        proxy = config.proxy or _proxy_from_environment(server)
+        return Access(server, namespace, tls, token and token.strip(), config.tls_server_name, proxy, renew_at)
 
     async def _from_kubeconfig(self, paths: str, config: Any) -> tuple[str, float]:
         from kubernetes.aio.config import kube_config
@@ -99,6 +105,19 @@ class Credentials:
                 context.load_cert_chain(config.cert_file, config.key_file)
             self._tls = contents, context
         return self._tls[1]
+
+
+def _proxy_from_environment(server: str) -> str | None:
+    """As Go chooses it: never for loopback, and `NO_PROXY` may hold ranges, as it does for a cluster's Services."""
+    url, proxies = urlsplit(server), urllib.request.getproxies_environment()
+    if url.hostname == "localhost" or urllib.request.proxy_bypass_environment(url.netloc, proxies):  # type: ignore[attr-defined]
+        return None
+    for exempt in ("127.0.0.0/8", "::1", *proxies.get("no", "").split(",")):
+        with suppress(ValueError):
+            if ip_address(url.hostname or "") in ip_network(exempt.strip(), strict=False):
+                return None
+    proxy = proxies.get(url.scheme)
+    return proxy and (proxy if "://" in proxy else f"http://{proxy}")
 
 
 def _any_exists(paths: str) -> bool:

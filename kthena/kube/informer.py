@@ -36,9 +36,10 @@ class Informer:
         self._poked.set()
 
     def reconnect(self) -> None:
-        """Drops a watch that seems to have gone silent."""
+        """Drops a watch that may have gone silent, and lists again."""
+        self._must_list = True
+        self.poke()
         if self._watching is not None:
-            self._must_list = True
             self._watching.cancel()
 
     async def run(self) -> None:
@@ -83,7 +84,7 @@ class Informer:
     async def _list(self) -> None:
         views, version = [], 0
         async for page in self._client.pages(self._kind, self._namespace, self._params):
-            views += [self._store.view(_trimmed(item)) for item in page["items"]]
+            views += [self._store.unchanged(item) or self._store.view(_trimmed(item)) for item in page["items"]]
             version = int(page["metadata"]["resourceVersion"])
         self._store.replace(views, version)
         self._must_list = False

@@ -51,6 +51,11 @@ class Store(Generic[V]):
     def get(self, namespace: str, name: str) -> V | None:
         return self._views.get((namespace, name))
 
+    def unchanged(self, obj: Object) -> V | None:
+        """The view of this very version, if it is here."""
+        view = self.get(obj["metadata"].get("namespace", ""), obj["metadata"]["name"])
+        return view if view and view.resource_version == obj["metadata"]["resourceVersion"] else None
+
     def all(self) -> list[V]:
         return list(self._views.values())
 

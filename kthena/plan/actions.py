@@ -1,6 +1,6 @@
 """The planner's output."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -86,6 +86,10 @@ class Plan:
     """Gives the status and the new warnings, once it is known what went wrong while acting."""
     hook_errors: list[HookError] = field(default_factory=list)
     """Worth another try after a back-off."""
+    groups: Mapping[str, int] = field(default_factory=dict)
+    """How many groups are in each state."""
+    rebuilds: list[str] = field(default_factory=list)
+    """The cause of each rebuild that this plan begins."""
     wake_at: float | None = None
     reads: set[Read] = field(default_factory=set)
     """A change to any of these calls for a new plan."""

@@ -21,7 +21,7 @@ from kthena.plan.observed import ObjectView, Observed
 from kthena.plan.record import Record, Teardown
 from kthena.plan.recovery import recover
 from kthena.plan.situation import Situation
-from kthena.plan.status import Report, replica_events
+from kthena.plan.status import Report, groups_by_state, replica_events
 from kthena.plan.steering import steer
 from kthena.plan.units import assemble
 from kthena.plan.writes import plan_writes
@@ -111,6 +111,7 @@ def _act(situation: Situation, observed: Observed) -> None:
     result.steps = plan_writes(situation)
     result.report = Report(situation)
     result.events += replica_events(situation)
+    result.groups = groups_by_state(situation)
     memo = situation.memo
     memo.outcomes = {key: outcome for key, outcome in memo.outcomes.items() if key in situation.wanted_outcomes}
 

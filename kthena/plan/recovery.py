@@ -84,6 +84,7 @@ def _rebuild(situation: Situation, group: Group, unit: Unit, replicas: Sequence[
     going = lost + [pod.name for pod in pods if pod.terminating]
     if going:
         situation.plan.presumed_lost += lost
+        situation.plan.rebuilds.append("PodLost")
         situation.plan.events.append(Event("Warning", "PodLost", f"Rebuilding {what}: pod {going[0]} was deleted"))
     if going or _overdue(situation, replicas, what):
         unit.tear_down(Teardown.REBUILD)
@@ -105,5 +106,6 @@ def _overdue(situation: Situation, replicas: Sequence[Replica], what: str) -> li
                 continue
             replica.health = replica.health._replace(rebuilds=replica.health.rebuilds + counts, blamed=pod.uid)
             situation.plan.evidence.append(Event("Warning", "PodFailed", f"Rebuilding {what}: {evidence(pod)}"))
+            situation.plan.rebuilds.append(pod.cause.reason if pod.cause else "ContainerFailed")
             return [pod]
     return []

@@ -236,6 +236,14 @@ def plugin_conditions(result: object) -> list[Condition]:
     return conditions
 
 
+def groups_by_state(situation: Situation) -> dict[str, int]:
+    counts = dict.fromkeys(("available", "starting", "failing", "draining", "terminating"), 0)
+    for group in situation.groups:
+        going = "terminating" if group.teardown else "draining" if group.draining else None
+        counts[going or ("available" if group.available else "failing" if group.cause else "starting")] += 1
+    return counts
+
+
 def replica_events(situation: Situation) -> list[Event]:
     """Upstream's three events, one for each change in a role replica's state."""
     before, states, events = situation.memo.replica_states, {}, []

@@ -31,9 +31,10 @@ def plan_writes(situation: Situation) -> list[list[Write]]:
     of_serving = writer.companions.of_serving()
     pruned_first, pruned_last = writer.companions.prune()
     return [
-        # A backend gets its pods before its route, and loses them before they are deleted.
+        # A backend gets its pods before its route, and loses its route before its pods, and those before they go.
         writer.patches,
         of_serving,
+        writer.withdrawals,
         pruned_first,
         writer.deletes,
         pruned_last,
@@ -48,6 +49,7 @@ class _Writer:
         self._situation = situation
         self.companions = Companions(situation)
         self.patches: list[Write] = []
+        self.withdrawals: list[Write] = []
         self.deletes: list[Write] = []
         self.before_pods: list[Write] = []
         self.creates: list[Write] = []
@@ -81,7 +83,8 @@ class _Writer:
             if blueprint and has_hooks and (annotations := hook_annotations(situation, blueprint, pod)):
                 metadata["annotations"] = annotations
             if metadata:
-                self.patches.append(Write("patch", POD, pod.name, {"metadata": metadata}, pod.uid))
+                step = self.withdrawals if "labels" in metadata and serving is None else self.patches
+                step.append(Write("patch", POD, pod.name, {"metadata": metadata}, pod.uid))
             if doomed or pod in self._dead:
                 self._delete(pod, needs)
 

@@ -3,6 +3,7 @@
 import copy
 import logging
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -36,6 +37,12 @@ class HookError(UserError):
         detail = str(cause) if explained else f"{type(cause).__name__}: {cause}".removesuffix(": ")
         super().__init__(f"plugin {plugin!r} failed in {hook}: {detail}")
         self.crash = None if explained else cause
+        self._summary = f"plugin {plugin!r} failed in {hook} with {type(cause).__name__}"
+
+    def for_log(self) -> str:
+        """Where it failed, without the exception's text, which may quote config or a token."""
+        frames = traceback.extract_tb(self.crash.__traceback__) if self.crash else ()
+        return self._summary + "".join(f", at {each.filename}:{each.lineno}" for each in list(frames)[:-4:-1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +76,7 @@ class Link:
         """Calls the implementation, unguarded, with the arguments that it takes."""
         assert self.plugin is not None
         implementation = self.installed.hooks[hook]
+        self.installed.usage[hook].calls += 1
         if "ctx" in implementation.arguments:
             arguments["ctx"] = self._own_context(arguments["ctx"], may_read=hook != "on_pod_create")
         return getattr(self.plugin, implementation.attribute)(*(arguments[name] for name in implementation.arguments))
@@ -80,15 +88,17 @@ class Link:
     @contextmanager
     def guard(self, hook: str) -> Iterator[None]:
         """Blames this plugin for whatever goes wrong inside."""
-        started = time.perf_counter()
+        started, usage = time.perf_counter(), self.installed.usage[hook]
         try:
             yield
         except HookError:
             raise
         except (Exception, SystemExit) as error:
+            usage.errors += 1
             raise HookError(self.name, hook, error) from error
         finally:
             seconds = time.perf_counter() - started
+            usage.seconds += seconds
             if seconds > SLOW_HOOK_SECONDS and hook not in IO_HOOKS and not self.installed.hooks[hook].is_wrapper:
                 log.warning("plugin %r took %.2f s in %s, and held up the controller", self.name, seconds, hook)
 

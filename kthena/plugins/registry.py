@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from importlib_metadata import entry_points
@@ -30,6 +31,15 @@ class Claim:
     version: str = ""
 
 
+@dataclass(slots=True)
+class Usage:
+    """The calls to one hook of one plugin, since the process started."""
+
+    calls: int = 0
+    errors: int = 0
+    seconds: float = 0.0
+
+
 @dataclass(frozen=True)
 class Installed:
     """A name, and either its class or why it has none."""
@@ -41,6 +51,10 @@ class Installed:
     hooks: Mapping[str, Implementation] = field(default_factory=dict)
     settings: BaseModel | None = None
     allow_cluster_scoped: bool = False
+
+    @cached_property
+    def usage(self) -> dict[str, Usage]:
+        return {hook: Usage() for hook in self.hooks}
 
     @property
     def shapes_pods(self) -> bool:

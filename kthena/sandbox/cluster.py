@@ -13,7 +13,7 @@ import orjson
 
 from kthena.api.crd import crd
 from kthena.api.names import MODEL_SERVING, Label
-from kthena.controller.permissions import rules
+from kthena.controller.install import DEFAULT_NAMESPACE, Install
 from kthena.k8s.kinds import CRD, POD, Kind
 from kthena.k8s.objects import Object, find_condition
 from kthena.kube.client import ApiError
@@ -25,11 +25,9 @@ from kthena.sandbox.nodes import Kubelets, crashed_status, node
 from kthena.sandbox.processes import Process, kthena_command
 from kthena.sandbox.stand_ins import stand_in_crds
 
-_RBAC = "rbac.authorization.k8s.io/v1"
-
 
 class Sandbox:
-    """A context manager. The controller runs under the RBAC that the registry's plugins declare, not as an admin."""
+    """A context manager. The controller runs under the RBAC that `kthena manifests` prints, not as an admin."""
 
     def __init__(
         self,
@@ -78,13 +76,9 @@ class Sandbox:
         plugins = [installed.plugin for installed in registry.all() if installed.plugin]
         kinds = {kind for plugin in plugins for kind in (*plugin.reads, *plugin.writes) if "." in kind.group}
         self.install_crds(stand_in_crds(kind for kind in kinds if not self._serves(kind)))
-        metadata = {"name": CONTROLLER_USER}
-        self.api.apply({"apiVersion": _RBAC, "kind": "ClusterRole", "metadata": metadata, "rules": rules(registry)})
-        binding = {
-            "roleRef": {"apiGroup": _RBAC.partition("/")[0], "kind": "ClusterRole", "name": CONTROLLER_USER},
-            "subjects": [{"kind": "User", "name": CONTROLLER_USER}],
-        }
-        self.api.apply({"apiVersion": _RBAC, "kind": "ClusterRoleBinding", "metadata": metadata, **binding})
+        self.api.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": DEFAULT_NAMESPACE}})
+        for each in Install(registry).access():
+            self.api.apply(each)
 
     def _serves(self, kind: Kind) -> bool:
         try:

@@ -5,13 +5,16 @@ import secrets
 import ssl
 import urllib.request
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from pathlib import Path
 
+from kthena.controller.certificates import generate
+from kthena.controller.install import DEFAULT_NAMESPACE, NAME
 from kthena.k8s.objects import Object
 from kthena.sandbox.processes import Process, free_port
 
 ADMIN = "admin"
-CONTROLLER_USER = "kthena-controller"
+CONTROLLER_USER = f"system:serviceaccount:{DEFAULT_NAMESPACE}:{NAME}"
 # Profiles of the stock scheduler that stand in for other schedulers. They place pods one by one, with no gangs.
 SCHEDULER_NAMES = ("default-scheduler", "volcano", "scheduler-plugins-scheduler")
 # A Unix socket in the private folder, as etcd has no credentials of its own. It must be spelled like host:port.
@@ -26,6 +29,8 @@ class ControlPlane:
         self.processes: dict[str, Process] = {}
         self.tokens = {user: secrets.token_urlsafe(32) for user in (ADMIN, CONTROLLER_USER)}
         self.certificate = folder / "certs" / "apiserver.crt"
+        self.client_certificate, self.client_key = folder / "client.crt", folder / "client.key"
+        """They stand for the user `certificate-holder`, who has no rights."""
         self.audit_log = folder / "audit.log"
 
     @property
@@ -36,21 +41,26 @@ class ControlPlane:
         self, user: str = ADMIN, *, name: str = "", server: str = "", credentials: Object | None = None
     ) -> Path:
         cluster = {"server": server or self.server, "certificate-authority": str(self.certificate)}
+        context = {"cluster": "sandbox", "user": user} | ({} if user == ADMIN else {"namespace": DEFAULT_NAMESPACE})
         config = {
             "apiVersion": "v1",
             "kind": "Config",
             "current-context": "sandbox",
             "clusters": [{"name": "sandbox", "cluster": cluster}],
             "users": [{"name": user, "user": credentials or {"token": self.tokens[user]}}],
-            "contexts": [{"name": "sandbox", "context": {"cluster": "sandbox", "user": user}}],
+            "contexts": [{"name": "sandbox", "context": context}],
         }
-        return self._write(f"{name or user}.kubeconfig", json.dumps(config, indent=2))
+        return self._write(f"{name or user.rpartition(':')[2]}.kubeconfig", json.dumps(config, indent=2))
 
     def start_storage_and_api(self) -> None:
-        groups = {ADMIN: "system:masters", CONTROLLER_USER: "kthena"}
+        groups = {ADMIN: "system:masters", CONTROLLER_USER: "system:serviceaccounts"}
         self._write(
             "tokens.csv", "".join(f"{token},{user},{user},{groups[user]}\n" for user, token in self.tokens.items())
         )
+        for path, pem in zip(
+            (self.client_certificate, self.client_key), generate("certificate-holder", datetime.now(UTC)), strict=True
+        ):
+            self._write(path.name, pem.decode())
         rules = [{"level": "Metadata", "users": [CONTROLLER_USER]}, {"level": "None"}]
         policy = {"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": rules}
         self._write("audit.json", json.dumps(policy))
@@ -85,7 +95,7 @@ class ControlPlane:
             "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
             "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
             *("--audit-policy-file=audit.json", f"--audit-log-path={self.audit_log}", "--audit-log-maxsize=1000"),
-            *("--allow-privileged", "--profiling=false"),
+            *(f"--client-ca-file={self.client_certificate}", "--allow-privileged", "--profiling=false"),
         ).wait_until(self._is_ready)
 
     def start_controllers(self, *extra: str) -> None:

@@ -10,6 +10,7 @@ from kthena.api import names
 from kthena.api.crd import crd
 from kthena.k8s.kinds import CONTROLLER_REVISION, POD
 from kthena.k8s.objects import clone
+from kthena.sandbox.control_plane import CONTROLLER_USER
 from kthena.sandbox.nodes import running_status
 from tests.support.data import files, needs_data, real_crd
 from tests.support.plugins import FLAGS
@@ -126,7 +127,7 @@ def take_over(site, places):
     """Checks that a dry run writes nothing, and that the controller then restarts nothing."""
     before = [place.uids(name) for place, name in places]
     asked = len(site.box.controller_requests())
-    kubeconfig = site.box.plane.kubeconfig("kthena-controller")
+    kubeconfig = site.box.plane.kubeconfig(CONTROLLER_USER)
     dry_run = kthena("run", "--dry-run", "--kubeconfig", kubeconfig, *FLAGS)
     assert {each["verb"] for each in site.box.controller_requests()[asked:]} <= {"get", "list", "watch"}
     assert dry_run.returncode == 0 and "Pod " not in dry_run.stdout and "warning" not in dry_run.stdout, dry_run
@@ -209,19 +210,19 @@ def test_gaps_mixed_labels_and_missing_revisions_are_taken_over_and_later_edits_
             gapped_spec,
             {(group, "server"): ("bbb", "app:v2") for group in (2, 3, 4)},
             {"bbb": [new]},
-            **{"updateRevision": "bbb", "currentRevision": "bbb", "updatedReplicas": 3},
+            updateRevision="bbb", currentRevision="bbb", updatedReplicas=3,
         ),
         upstream_state(
             serving(plain, replicas=4, rolloutStrategy=rolling(partition=2)),
             {(group, "server"): ("aaa", "app:v1") if group < 2 else ("bbb", "app:v2") for group in (0, 1, 3, 4)},
             {"aaa": [old], "bbb": [new]},
-            **{"updateRevision": "bbb", "currentRevision": "aaa", "updatedReplicas": 2},
+            updateRevision="bbb", currentRevision="aaa", updatedReplicas=2,
         ),
         upstream_state(
             serving(*roles, rolloutStrategy=BY_ROLE),
             {(0, "prefill"): ("aaa", "app:v1"), (0, "decode"): ("bbb", "app:v2")},
             {},
-            **{"updateRevision": "bbb", "currentRevision": "bbb", "updatedReplicas": 1},
+            updateRevision="bbb", currentRevision="bbb", updatedReplicas=1,
         ),
     ]
     site.stop_controller()

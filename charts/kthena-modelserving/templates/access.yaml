@@ -1,0 +1,20 @@
+{{- $home := .Release.Namespace }}
+{{- $cluster := .Values.rules.cluster }}
+{{- $own := include "kthena.keptByName" (dict "group" "coordination.k8s.io" "resource" "leases" "name" "kthena-modelserving") | fromYamlArray }}
+{{- if .Values.watchNamespaces }}
+{{- $own = concat $own .Values.rules.own }}
+{{- else }}
+{{- $cluster = concat $cluster .Values.rules.namespaced }}
+{{- end }}
+{{- if .Values.webhook }}
+{{- $own = concat $own (include "kthena.keptByName" (dict "group" "" "resource" "secrets" "name" "kthena-modelserving-webhook-certs") | fromYamlArray) }}
+{{- $cluster = append $cluster (dict "apiGroups" (list "admissionregistration.k8s.io") "resources" (list "validatingwebhookconfigurations") "verbs" (list "get" "update") "resourceNames" (list "kthena-modelserving-webhook")) }}
+{{- end -}}
+apiVersion: v1
+kind: ServiceAccount
+{{ include "kthena.metadata" (dict "name" "kthena-modelserving" "namespace" $home) }}
+{{- include "kthena.granted" (dict "name" "kthena-modelserving" "rules" $cluster "home" $home) }}
+{{- include "kthena.granted" (dict "name" "kthena-modelserving-own" "namespace" $home "rules" $own "home" $home) }}
+{{- range .Values.watchNamespaces }}
+{{- include "kthena.granted" (dict "name" "kthena-modelserving" "namespace" . "rules" $.Values.rules.namespaced "home" $home) }}
+{{- end }}

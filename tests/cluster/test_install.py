@@ -1,0 +1,86 @@
+"""`kthena manifests` and the Helm chart."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from kthena.controller.install import Install
+from kthena.plugins.registry import Registry
+from kthena.sandbox.binaries import fetch
+from tests.support.plugins import CLASSES
+from tests.support.site import kthena
+
+CHART = Path(__file__).parents[2] / "charts" / "kthena-modelserving"
+
+
+def by_identity(text):
+    objects = filter(None, yaml.load_all(text, yaml.CSafeLoader))
+    return {(each["kind"], each["metadata"].get("namespace"), each["metadata"]["name"]): each for each in objects}
+
+
+def helm(*arguments):
+    binary = fetch("helm", ("kubernetes-helm",)) / "helm"
+    return subprocess.run([binary, *arguments], capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize("customised", [False, True], ids=["defaults", "options"])
+def test_the_chart_gives_the_same_objects(tmp_path, customised):
+    (tmp_path / "settings.yaml").write_text("endpoint-picker: {allowClusterScoped: true}")
+    options = ["--image=example.com/kthena:1", "--replicas=3", "--no-crd", "--no-webhook", "--watch-namespace=a,123"]
+    options += ["--allow-plugins=endpoint-picker", f"--plugin-settings={tmp_path}/settings.yaml"]
+    flags = ["--namespace=serving", *(options if customised else [])]
+    printed = by_identity(kthena("manifests", *flags).stdout)
+    (tmp_path / "values.yaml").write_text(kthena("manifests", "--helm-values", *flags).stdout if customised else "")
+
+    charted = by_identity(helm("template", "any", CHART, "-n", "serving", "-f", tmp_path / "values.yaml"))
+
+    del printed["Namespace", None, "serving"]
+    for (kind, _, _), each in charted.items():
+        if kind == "CustomResourceDefinition":
+            assert each["metadata"].pop("annotations") == {"helm.sh/resource-policy": "keep"}
+    assert charted == printed, "run tools/chart.py if the CRD or a built-in's kinds have changed"
+    assert len(printed) == (10 if customised else 9)
+
+
+def test_the_api_server_accepts_the_manifests_and_the_pod_under_the_restricted_standard(site):
+    site.api.apply(
+        {"apiVersion": "v1", "kind": "Namespace"}
+        | {"metadata": {"name": site.namespace, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}}
+    )
+    printed = kthena("manifests", "-n", site.namespace).stdout
+    command = [site.box.kubectl, "--kubeconfig", site.box.kubeconfig, f"--cache-dir={site.box.folder}"]
+
+    subprocess.run([*command, "apply", "--dry-run=server", "-f", "-"], input=printed, text=True, check=True)
+
+    pod = by_identity(printed)["Deployment", site.namespace, "kthena-modelserving"]["spec"]["template"]
+    created = site.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "controller"}, "spec": pod["spec"]})
+    (container,) = created["spec"]["containers"]
+    assert container["securityContext"]["readOnlyRootFilesystem"] and container["resources"]["requests"]
+    dry_run = kthena(*container["args"], "--dry-run", "--kubeconfig", site.box.kubeconfig, "-n", site.namespace)
+    assert (dry_run.returncode, dry_run.stdout) == (0, "There is no ModelServing.\n")
+
+
+def test_rights_follow_the_plugins_that_may_load():
+    def resources(registry):
+        granted = Install(registry, with_webhook=False).access()
+        return {name for each in granted for rule in each.get("rules", ()) for name in rule["resources"]}
+
+    core = resources(Registry(defaults=(), allow=()))
+
+    assert core == {"pods", "configmaps", "controllerrevisions", "events", "leases", "customresourcedefinitions"} | {
+        "modelservings", "modelservings/status", "modelservings/finalizers"
+    }  # fmt: skip
+    assert resources(Registry(allow=())) - core == {"services", "podgroups"}
+    declared = resources(Registry({"declare": CLASSES["declare"]}, defaults=(), allow=()))
+    assert declared - core == {"services", "deployments", "secrets"}
+
+
+def test_no_name_is_one_of_upstreams_and_no_right_is_a_wildcard():
+    objects = Install(Registry(), with_crd=False).objects()[1:]
+
+    assert all(each["metadata"]["name"].startswith("kthena-modelserving") for each in objects)
+    assert "controller-manager" not in json.dumps(objects)
+    assert "*" not in json.dumps([each.get("rules") for each in objects])
