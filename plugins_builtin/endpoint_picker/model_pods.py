@@ -28,7 +28,13 @@ def shape(options: Options, pod: Pod, ctx: PodContext) -> None:
     if account_of(spec) is None:
         spec["serviceAccountName"] = own_sidecar_account(ctx)
     if not _has_sidecar(spec):
-        spec.setdefault("initContainers", []).append(_sidecar(options.sidecar, ctx))
+        sidecar = _sidecar(options.sidecar, ctx)
+        # Engines often run as root, and the kubelet would not start a sidecar that inherits that and forbids it.
+        if (spec.get("securityContext") or {}).get("runAsUser") == 0:
+            del sidecar["securityContext"]["runAsNonRoot"]
+        if options.sidecar.resources:
+            sidecar["resources"] = options.sidecar.resources
+        spec.setdefault("initContainers", []).append(sidecar)
 
 
 def _has_sidecar(spec: Object) -> bool:

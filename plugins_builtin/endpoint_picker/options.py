@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, StrictInt, model_validator
 
-from kthena import ConfigModel, Context, Live
+from kthena import ConfigModel, Context, Live, Quantity
 from plugins_builtin._routing import DEFAULT_PORT, DNS_NAME, Name, Port, SplitsRoles
 from plugins_builtin.endpoint_picker.template import Template
 
@@ -23,6 +23,7 @@ class ConfigMapKey(ConfigModel):
     name: Name
     """In the ModelServing's namespace. One that starts with `config-scheduler-` may be in the controller's instead."""
     key: str = "epp"
+    """The key under `data`."""
 
 
 class PickerConfig(ConfigModel):
@@ -49,12 +50,15 @@ class Sidecar(ConfigModel):
     """The proxy in front of each decode engine, which calls the prefill pod that the picker chose."""
 
     image: str = "ghcr.io/llm-d/llm-d-routing-sidecar:v0.7.1"
+    """Its image."""
     port: Port = DEFAULT_PORT
     """Where it listens. Prefill engines listen on the same port."""
     engine_port: Port = 8001
     """Where the decode engine listens."""
     connector: str = "nixlv2"
     """The protocol that the engines transfer the KV cache with."""
+    resources: dict[Literal["requests", "limits"], dict[str, Quantity]] = {}
+    """Its container's resources. A quota may demand them, and so does the Guaranteed class."""
     pool: Name | None = None
     """The InferencePool whose members it may call. When unset, the one over all of this ModelServing's pods."""
     pool_group: Literal["inference.networking.k8s.io", "inference.networking.x-k8s.io"] = "inference.networking.k8s.io"
@@ -84,7 +88,7 @@ class Options(SplitsRoles):
     """Pods of each picker; one leads and the rest stand by. When unset it starts at 1 and is left to others."""
     config: Live[PickerConfig | None] = None
     """The picker's own config. When unset, a default for one role or for prefill and decode."""
-    template: Live[Template] = Template()
+    template: Live[Template] = Field(default_factory=Template)
     """A pod template, merged over the picker's default pod."""
     pool_ref: Live[PoolReference | None] = None
     """An existing InferencePool to route to. No picker is then made."""
@@ -92,7 +96,7 @@ class Options(SplitsRoles):
     """Adds the tokenizer sidecar, with the files of this model: an hf://, s3://, pvc:// or oci:// address."""
     port: Live[Port | None] = None
     """The entry pods' port. When unset, the sidecar's, else that of `gateway-route`, else 8000."""
-    sidecar: Sidecar = Sidecar()
+    sidecar: Sidecar = Field(default_factory=Sidecar)
     """The routing sidecar on decode entry pods."""
 
     def target_port(self, ctx: Context) -> int:

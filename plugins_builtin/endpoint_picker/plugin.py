@@ -142,7 +142,8 @@ class EndpointPicker(Options):
     @hookimpl
     def check_rollout(self, revision: str, ctx: ServingContext) -> Check:
         """A revision gets no traffic without its picker, so the others must not shrink any further meanwhile."""
-        if self.pool_ref or self.replicas == 0 or revision not in live_revisions(ctx) or is_available(ctx, revision):
+        can_run = self.pool_ref is None and self.replicas != 0 and served_kinds(ctx) and revision in live_revisions(ctx)
+        if not can_run or is_available(ctx, revision):
             return Check(True)
         return Check(None, f"the picker {deployment_name(ctx, revision)} is not available yet")
 

@@ -1,9 +1,9 @@
 """The author's template for the picker's pod: what it may hold, and how it is merged over the default."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import ConfigDict, StrictInt, StrictStr, field_validator
+from pydantic import ConfigDict, Field, StrictInt, StrictStr, WithJsonSchema, field_validator
 
 from kthena import ConfigModel, Problem
 from plugins_builtin._routing import PREFIX, Object
@@ -55,8 +55,6 @@ class _Container(_Named):
 
 
 class PodSpec(_Partial):
-    """A pod spec. Its containers are `main` and, with a model, `tokenizer` and `storage-initializer`."""
-
     containers: list[_Container] | None = None
     init_containers: list[_Container] | None = None
     volumes: list[_Named] | None = None
@@ -79,8 +77,10 @@ class Metadata(ConfigModel):
 
 
 class Template(ConfigModel):
-    metadata: Metadata = Metadata()
-    spec: PodSpec = PodSpec()
+    metadata: Metadata = Field(default_factory=Metadata)
+    """Labels and annotations for the picker's pod."""
+    spec: Annotated[PodSpec, WithJsonSchema({"type": "object"})] = Field(default_factory=PodSpec)
+    """A pod spec. Its containers are `main` and, with a model, `tokenizer` and `storage-initializer`."""
 
     @property
     def account(self) -> str | None:

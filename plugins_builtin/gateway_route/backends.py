@@ -8,6 +8,7 @@ from plugins_builtin._routing import (
     Object,
     annotation,
     backend_name,
+    live_revisions,
     route_name,
     routed_names,
     serving_groups,
@@ -42,6 +43,9 @@ def pool_shares(ctx: ServingContext, picker: Options, kind: Kind) -> Shares:
     if not ctx.steered:
         return {None: 100} if ctx.cluster.get(kind, pool_name(ctx, None)) else {}
     routed, counts = routed_names(ctx), serving_groups(ctx)
+    if not counts and len(revisions := live_revisions(ctx)) == 1 and pool_name(ctx, revisions[0]) in routed:
+        # While a role scales up no group is whole, but the pool has all the pods that serve, and picks better.
+        counts = {revisions[0]: 1} if any(not (each.draining or each.terminating) for each in ctx.groups) else {}
     # A pool that has joined stays while its picker restarts: it fails open, and the others could not take its load.
     joined: Shares = {
         revision: count

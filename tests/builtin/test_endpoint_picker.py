@@ -260,6 +260,18 @@ def test_prefill_and_decode_are_labelled_and_only_decode_entry_pods_get_the_side
     assert [each["value"] for each in sidecar["env"]] == [SHARED_POOL, "default"]
 
 
+@pytest.mark.parametrize(("user", "non_root"), [(0, None), (1000, True)])
+def test_the_sidecar_takes_resources_and_can_start_in_a_pod_that_runs_as_root(user, non_root):
+    roles = split_roles(pod={"securityContext": {"runAsUser": user}})
+    made = render(serving(*roles, plugins=[picker(sidecar={"resources": {"limits": {"cpu": 0.5}}})]))
+
+    (sidecar,) = made.get("Pod", "llm-0-decode-0-0")["spec"]["initContainers"]
+    assert (sidecar["securityContext"].get("runAsNonRoot"), sidecar["resources"]) == (
+        non_root,
+        {"limits": {"cpu": "500m"}},
+    )
+
+
 def test_a_single_role_does_both_and_the_authors_own_label_and_sidecar_stand():
     (pod,) = render(serving(role("decode"), plugins=[picker()])).pods
     assert (pod["metadata"]["labels"]["llm-d.ai/role"], pod["spec"].get("initContainers")) == ("both", None)

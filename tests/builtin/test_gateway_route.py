@@ -213,6 +213,16 @@ def test_a_pool_joins_when_its_picker_is_up_and_stays_while_that_restarts():
     assert (bench.names(POOL), bench.names(DEPLOYMENT)) == ([pool(new)], [f"llm-{new}-kthena-router-scheduler"])
 
 
+def test_the_only_revision_keeps_its_pool_while_a_role_scales_up():
+    bench = Bench().up(serving(role(replicas=1), plugins=[route(), picker(), hold(1)]))
+    bench.start_picker(bench.revision)
+    bench.unready = {"llm-0-server-1-0"}
+
+    bench.up(serving(role(replicas=2), plugins=[route(), picker(), hold(1)]))
+
+    assert (bench.status["availableReplicas"], bench.weights()) == (0, {pool(bench.revision): 100})
+
+
 def test_the_one_picker_serves_until_every_revisions_own_is_up():
     bench = Bench().up(version("app:v1", route(), picker()))
     old, new = bench.revision, bench.up(version("app:v2", route(), picker(), hold(1, 2))).revision
