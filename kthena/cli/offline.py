@@ -34,6 +34,8 @@ from kthena.plugins.registry import Registry
 
 def read_input(file: str) -> Manifests:
     source = "<stdin>" if file == "-" else file
+    if file == "-" and sys.stdin is None:
+        raise UserError(f"{source}: is closed")
     try:
         with nullcontext(sys.stdin.buffer) if file == "-" else Path(file).open("rb") as stream:
             return read_manifests(stream.read(MAX_BYTES + 1), source)

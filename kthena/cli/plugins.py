@@ -74,12 +74,8 @@ def _describe(installed: Installed, registry: Registry, output: Format) -> None:
     if output is Format.JSON:
         print_json(details)
         return
-    print(
-        printable(
-            f"{installed.name} ({details['distribution']} {details['version']})\n{details['description']}\n",
-            keep_lines=True,
-        )
-    )
+    origin = f"{details['distribution']} {details['version']}".strip()
+    print(printable(f"{installed.name} ({origin})\n{details['description']}\n", keep_lines=True))
     print_table([(f"{key.title()}:", ", ".join(details[key]) or "-") for key in ("hooks", "reads", "writes")])
     for title, schema in (("Config", details["schema"]), ("Operator settings", details["settingsSchema"])):
         rows = list(_field_rows(schema, schema.get("$defs", {}), live if title == "Config" else ()))

@@ -62,10 +62,13 @@ class ChainBuilder:
             link, path = self.link(entry), f"spec.plugins[{index}]"
             paths[link] = path
             problems[:0] = _unknown_roles(link, path, serving)
-            if not link.implements("expand_chain"):
+            if "expand_chain" not in link.installed.hooks:
                 links.insert(0, link)
                 continue
             expanders.insert(0, link)
+            if link.plugin is None:
+                links, failed = [], True
+                continue
             try:
                 rest = link.call("expand_chain", checks.entries, rest=tuple(each.entry for each in links), ctx=ctx)
             except HookError as error:

@@ -38,9 +38,9 @@ class Implementation:
 
 
 def _methods(plugin: type[Plugin]) -> Iterator[tuple[str, Any, bool]]:
-    for attribute in dir(plugin):
-        member = inspect.getattr_static(plugin, attribute, None)
-        function = getattr(member, "__func__", member)
+    members = {name: member for base in reversed(plugin.__mro__) for name, member in vars(base).items()}
+    for attribute, member in members.items():
+        function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
         if inspect.isfunction(function):
             yield attribute, function, not isinstance(member, staticmethod)
 

@@ -71,7 +71,10 @@ def role_hash(data: RevisionData, role: str) -> str:
 
 def links_for(data: RevisionData, live: Sequence[Link], builder: ChainBuilder, *, live_is_valid: bool) -> list[Link]:
     """The chain that a unit on this revision runs: what shapes pods as stored, and everything else live."""
-    stored = _with_live_fields(shaping_links(data, builder), live, builder)
+    own = shaping_links(data, builder)
+    # A default that the revision does not list takes live fields too, once the live chain lists it.
+    defaults = [link for link in builder.with_defaults(own)[len(own) :] if link.installed.shapes_pods]
+    stored = _with_live_fields([*own, *defaults], live, builder)
     links = []
     for link in live:
         if link.installed.shapes_pods:

@@ -3,6 +3,7 @@
 import codecs
 import functools
 import json
+import logging
 import random
 import runpy
 import tracemalloc
@@ -14,8 +15,9 @@ from kthena.api import values
 from kthena.api.documents import MAX_BYTES, read_documents
 from kthena.api.manifests import read_manifests
 from kthena.api.problems import UserError
+from kthena.cli.logs import configure_logs
 from kthena.cli.offline import errors_in
-from kthena.cli.output import to_yaml
+from kthena.cli.output import Format, to_yaml
 from kthena.plugins.registry import Registry
 from tests.support.specs import plugin, role, rolling, serving, template
 from tests.unit.command_line import kthena
@@ -315,6 +317,17 @@ def test_text_from_a_manifest_cannot_drive_the_terminal_or_forge_a_line():
         out = kthena("render", "-", *flags, stdin=manifest).out
         assert out.isascii() and "\x1b" not in out and "\nllm: valid" not in out
     assert json.loads(out)["items"][-1]["metadata"]["annotations"]["note"] == odd
+
+
+@pytest.mark.parametrize("style", Format)
+def test_a_log_record_is_one_line_whatever_it_quotes(style, capsys, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    monkeypatch.setattr(logging.root, "level", logging.root.level)
+    configure_logs(style, logging.NOTSET)
+    logging.getLogger("kthena.test").warning("pod %s", "\x1b[2J\nforged")
+
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "\x1b" not in line and r"[2J\nforged" in line
 
 
 def test_junk_in_any_field_is_never_a_crash():

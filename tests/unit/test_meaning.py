@@ -328,5 +328,17 @@ def test_an_old_unit_runs_its_stored_config_with_the_live_fields_and_plugins_of_
         BUILDER.link(entry) for entry in data(chained(plugin("hasher"), plugin("shape", size=2, note="new"))).plugins
     ]
 
-    hasher, shape = links_for(stored, live, BUILDER, live_is_valid=True)
+    hasher, shape, *defaults = BUILDER.with_defaults(links_for(stored, live, BUILDER, live_is_valid=True))
+    assert tuple(link.name for link in defaults) == BUILDER.registry.defaults
     assert (hasher.name, shape.plugin.size, shape.plugin.note) == ("hasher", "1", "new")
+
+
+def test_a_live_field_of_a_default_reaches_a_revision_that_never_listed_it():
+    builder = ChainBuilder(Registry({"first": Shape, "shape": Shape}, defaults=["first", "shape"]))
+    live = [builder.link(entry) for entry in data(chained(plugin("shape", size=2, note="new"))).plugins]
+
+    links = builder.with_defaults(links_for(data(chained()), live, builder, live_is_valid=True))
+    assert [(link.name, link.plugin.size, link.plugin.note) for link in links] == [
+        ("first", "1Gi", ""),
+        ("shape", "1Gi", "new"),
+    ]

@@ -99,6 +99,11 @@ def test_the_public_manifests_are_valid():
     assert verdicts and not any(verdicts.values()), verdicts
 
 
+def test_the_documented_example_renders_as_described(pytestconfig):
+    example = (pytestconfig.rootpath / "docs" / "manifests.md").read_text().split("```yaml\n")[1].split("```")[0]
+    assert kthena("render", "-", "-ojson", stdin=example).json["items"][-1]["metadata"]["name"] == "llama-2-decode-0-1"
+
+
 def test_crd_prints_yaml_or_json():
     assert yaml.safe_load(kthena("crd").out) == kthena("crd", "-o", "json").json == crd()
 
