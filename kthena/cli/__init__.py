@@ -1,5 +1,6 @@
 """The `kthena` command. Modules that need the network import it inside their commands, to keep the rest quick."""
 
+import io
 import os
 import sys
 
@@ -36,6 +37,8 @@ app.add_typer(rollout.app, name="rollout")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="kthena")
     except UserError as error:

@@ -9,6 +9,7 @@ import typer
 
 from kthena.api.problems import UserError
 from kthena.cli.output import Format, ObjectFormat
+from kthena.k8s.labels import NAMESPACE
 from kthena.plugins.operator import read_plugin_settings
 from kthena.plugins.registry import DEFAULT_PLUGINS, Registry
 
@@ -46,7 +47,7 @@ def split(names: str) -> list[str]:
 def namespaces(flag: str, written: list[str] | None) -> list[str]:
     found = list(dict.fromkeys(split(",".join(written or ()))))
     for name in found:
-        if not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", name):
+        if not NAMESPACE.fullmatch(name):
             raise UserError(f"{flag} {name!r}: a namespace's name is at most 63 of a-z, 0-9 and '-'")
     return found
 

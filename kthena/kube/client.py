@@ -10,9 +10,10 @@ from urllib.parse import quote
 import aiohttp
 import orjson
 
-from kthena.k8s.kinds import Kind
+from kthena.k8s.kinds import CONTROLLER_REVISION, Kind
 from kthena.k8s.objects import Object
 from kthena.kube.credentials import Access, Credentials, CredentialsError
+from kthena.kube.go_json import go_json
 
 # Enough to keep an API server busy, and a small share of the 200 writes that it takes at once by default.
 MAX_IN_FLIGHT = 32
@@ -91,7 +92,8 @@ class Client:
         return [item async for page in self.pages(kind, namespace, params) for item in page["items"]]
 
     async def create(self, kind: Kind, namespace: str | None, body: Object, *, dry_run: bool = False) -> Object:
-        return await self.request("POST", kind.path(namespace), body, _STRICT | ({"dryRun": "All"} if dry_run else {}))
+        data = orjson.Fragment(go_json(body)) if kind == CONTROLLER_REVISION else body
+        return await self.request("POST", kind.path(namespace), data, _STRICT | ({"dryRun": "All"} if dry_run else {}))
 
     async def update(self, kind: Kind, namespace: str | None, body: Object) -> Object:
         return await self.request("PUT", _path(kind, namespace, body["metadata"]["name"]), body, _STRICT)
@@ -159,7 +161,7 @@ class Client:
         try:
             for attempt in range(1, _MAX_THROTTLED_TRIES + 1):
                 # One 429 holds back every request, not only its own.
-                while (pause := self._throttled_until - loop.time()) > 0:
+                while (pause := self._throttled_until - loop.time()) > 0:  # noqa: ASYNC110
                     await asyncio.sleep(pause)
                 if self._interval:
                     turn = max(self._next_turn, loop.time() - self._burst_seconds)

@@ -99,11 +99,16 @@ def _judge_replica(situation: Situation, group: Group, replica: Replica) -> None
         for label in {replica.revision, *(pod.revision or replica.revision for pod in pods)}
     }
     replica.current = False if False in verdicts else None if None in verdicts else True
+    beyond_repair = not replica.intact and not can_render(situation, replica)
+    replica.outdated = replica.current is False or is_due_for_restart(situation, replica) or beyond_repair
+
+
+def is_due_for_restart(situation: Situation, replica: Replica) -> bool:
     asked = situation.restart_times.get(replica.role)
     # The stamp settles it where the clocks cannot: within one second, or with the API server's running behind.
-    restart = asked is not None and any(pod.created <= asked and pod.restart_stamp < asked for pod in pods)
-    beyond_repair = not replica.intact and not can_render(situation, replica)
-    replica.outdated = replica.current is False or restart or beyond_repair
+    return asked is not None and any(
+        pod.created <= asked and pod.restart_stamp < asked for pod in replica.pods.values()
+    )
 
 
 def can_render(situation: Situation, replica: Replica) -> bool:

@@ -124,7 +124,8 @@ def _act(situation: Situation, observed: Observed) -> None:
     record.counts = {role: count for role, count in catalog.counts.items() if role in stored_roles}
     record.groups = {group.ordinal: group.record() for group in situation.groups}
     result.memory = list(catalog.writes)
-    if record != situation.old_record:
+    # A spec that was never valid has nothing to remember, and perhaps a name that no child can carry.
+    if record != situation.old_record and (record.update or record.groups):
         result.memory.append(_record_write(situation, _record_object(observed)))
 
     status = situation.old_status

@@ -7,6 +7,7 @@ from typing import Any
 
 from kthena.api import names
 from kthena.api.parsing import spelling_problems
+from kthena.api.pod_schema import pod_spec_problems
 from kthena.api.problems import Problem, UserError
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD, Kind
 from kthena.k8s.objects import Object, clone, differences, find_condition, format_path
@@ -62,10 +63,16 @@ def check_fully(
     small = clone(manifest)
     small["spec"]["replicas"] = min(_replicas(manifest), 8)
     try:
-        rehearse(small, registry, others, absent)
+        rehearsal = rehearse(small, registry, others, absent)
     except UserError as error:
         return [Problem("spec.plugins", line) for line in str(error).splitlines()]
-    return []
+    faults = {
+        problem: name
+        for (kind, name), pod in reversed(rehearsal.created.items())
+        if kind == POD
+        for problem in pod_spec_problems(pod["spec"], ("spec",))
+    }
+    return [Problem("spec.plugins", f"make an invalid pod {name}: {problem}") for problem, name in faults.items()]
 
 
 def _replicas(manifest: Object) -> int:

@@ -58,8 +58,9 @@ class Snapshot(StaticSource):
     def objects(self, read: Read) -> list[Object]:
         given = super().objects(read)
         named = {obj["metadata"]["name"] for obj in given}
-        views = (self.pod_views if read.kind == POD else self.children(read.kind)).values()
-        return given + [view.body for view in views if read.name in (None, view.name) and view.name not in named]
+        own = self.pod_views if read.kind == POD else self.children(read.kind)
+        wanted = own if read.name is None else own.keys() & {read.name}
+        return given + [own[name].body for name in wanted if name not in named]
 
     def version(self, read: Read) -> object:
         return id(self), 0 if read.schema else self._changes.get(read.kind, 0)

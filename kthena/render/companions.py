@@ -5,6 +5,7 @@ drops is removed while the server's defaults and other owners' keys stay. Server
 cannot create an object without taking over one that is someone else's.
 """
 
+from base64 import b64encode
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,8 @@ Key = tuple[Kind, str]
 
 # Others add named items to these lists: injected sidecars, generated pull secrets.
 _SHARED_LISTS = frozenset({"containers", "initContainers", "volumes", "volumeMounts", "imagePullSecrets", "secrets"})
+# In these an empty value is a value.
+_TEXT_MAPS = frozenset({"data", "labels", "annotations"})
 # A key added to one of these changes what the whole means, so nobody shares them.
 _WHOLE_MAPS = frozenset({"selector", "matchLabels"})
 
@@ -55,6 +58,10 @@ def own(declared: Declared, serving: ModelServing, labels: dict[str, str], *, bl
         "annotations": written.get("annotations", {}),
     }
     body = {key: value for key, value in declared.body.items() if key != "status"} | {"metadata": metadata}
+    if declared.kind.resource == "secrets" and isinstance(body.get("stringData"), dict):
+        # The server moves it into `data`, where it has to be compared.
+        encoded = {key: b64encode(str(text).encode()).decode() for key, text in body.pop("stringData").items()}
+        body["data"] = body.get("data", {}) | encoded
     metadata["annotations"] = metadata["annotations"] | {names.APPLIED_FIELDS: canonical(_keys(body, "")).decode()}
     if declared.kind.namespaced:
         metadata |= {"namespace": serving.namespace, "ownerReferences": [owner_reference(serving, blocking=blocking)]}
@@ -120,7 +127,7 @@ def _merge_mapping(wanted: Object, live: Object, applied: Object, field: str) ->
         if key in live:
             result[key] = _merge(value, live[key], applied.get(key), key, field)
         # The server drops most empty values. One is sent only when it is new, as `emptyDir: {}` means something.
-        elif not (value is False or value in ("", [], {})) or key not in applied:
+        elif value not in ("", [], {}) or key not in applied or field in _TEXT_MAPS:
             result[key] = value
     return result
 

@@ -129,12 +129,15 @@ def test_drift_is_repaired_without_fighting_defaults_or_other_owners(site):
     site.patch(DEPLOYMENT, "side", {"spec": {"replicas": 7}, "metadata": {"annotations": {"theirs": "yes"}}})
     site.until(lambda: site.get(CONFIG_MAP, "extra")["data"] == {"kept": "1", "dropped": "2", "theirs": "3"})
 
-    site.up(declaring(config_map("extra", kept="1"), deployment()))
+    secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "key"}, "stringData": {"key": "sesame"}}
+    site.up(declaring(config_map("extra", kept="1", empty=""), deployment(), secret))
+    site.patch(CONFIG_MAP, "extra", {"data": {"empty": None}})
+    site.patch(SECRET, "key", {"metadata": {"labels": {"theirs": "yes"}}})
 
-    site.until(lambda: site.get(CONFIG_MAP, "extra")["data"] == {"kept": "1", "theirs": "3"})
+    site.until(lambda: site.get(CONFIG_MAP, "extra")["data"] == {"kept": "1", "empty": "", "theirs": "3"})
     side = site.get(DEPLOYMENT, "side")
     assert side["spec"]["replicas"] == 7 and side["metadata"]["annotations"].keys() == {"theirs", names.APPLIED_FIELDS}
-    assert site.requests_after_touching_pods() == []
+    assert site.requests_after_touching_pods() == [] and site.count("update", SECRET) == 0
 
 
 def test_companions_stay_in_their_namespace_and_take_nothing_over(site):

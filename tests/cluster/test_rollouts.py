@@ -67,6 +67,18 @@ def test_a_revert_in_mid_rollout_reuses_the_revision_and_spares_the_pods_already
     assert (stored["revision"], reused["revision"], reused["data"]["formatVersion"]) == (1, 3, 1)
 
 
+def test_a_revision_can_be_patched_whatever_text_and_numbers_it_holds(site):
+    script = template(args=["a && b > /dev/null < \u2028 é \b"])
+    numbers = plugin("stamp", numbers=[0.5, 1e-6, 1e-7, 1.5e20, 1e21, 3.0])
+    site.up(serving(role(pod=script), plugins=[numbers]))
+    (name,) = revisions(site)
+
+    for style in ("merge-patch", "strategic-merge-patch"):
+        patch, path = {"metadata": {"labels": {"style": style}}}, CONTROLLER_REVISION.path(site.namespace, name)
+        site.api.run(site.api.client.request("PATCH", path, patch, None, f"application/{style}+json"))
+        assert revisions(site)[name]["metadata"]["labels"]["style"] == style
+
+
 def test_history_keeps_what_is_in_use_and_the_limit(site):
     spec = {"replicas": 2, "revisionHistoryLimit": 1, "rolloutStrategy": rolling(partition=1)}
     site.up(version("app:v1", **spec))

@@ -19,6 +19,7 @@ class Stamp(Plugin):
 
     value: str = "default"
     note: Live[str] = ""
+    numbers: list[float] = []
 
     @hookimpl
     def on_pod_create(self, pod):
