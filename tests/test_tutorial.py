@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import site
 import subprocess
 import venv
@@ -89,3 +90,13 @@ def test_new_plugin_refuses_and_writes_nothing(tmp_path, name, message):
         new_plugin(name, tmp_path)
 
     assert [each.read_text() for each in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("name", ["true", "path", "plugin"])
+def test_new_plugin_works_for_a_name_that_python_or_yaml_has_a_use_for(tmp_path, monkeypatch, name):
+    new_plugin(name, tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    generated = runpy.run_path(str(tmp_path / f"test_kthena_{name}.py"))
+
+    generated["test_every_pod_gets_the_log_level"]()

@@ -29,8 +29,8 @@ def new_plugin(
     folder = directory or Path(name)
     module = "kthena_" + name.replace("-", "_")
     class_name = name.title().replace("-", "")
-    # These are keywords, or names that the module imports.
-    class_name += "Plugin" * (class_name in ("None", "True", "False", "Plugin", "Pod"))
+    # These are keywords, or names that the module or its test imports.
+    class_name += "Plugin" * (class_name in ("None", "True", "False", "Literal", "Path", "Plugin", "Pod"))
     files = {
         "pyproject.toml": "pyproject",
         "README.md": "readme",

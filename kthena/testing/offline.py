@@ -230,9 +230,7 @@ def _metadata_faults(metadata: Object) -> Iterator[str]:
         for key, value in (metadata.get(kind) or {}).items():
             if not _KEY.fullmatch(key.lower() if kind == "annotations" else key):
                 yield f"metadata.{kind}: {key!r} is not a valid key"
-            if not isinstance(value, str):
-                yield f"metadata.{kind}.{key}: must be a string"
-            elif kind == "labels" and not _LABEL_VALUE.fullmatch(value):
+            if kind == "labels" and not _LABEL_VALUE.fullmatch(value):
                 yield f"metadata.labels.{key}: {value!r} is not a label value"
 
 

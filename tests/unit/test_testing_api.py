@@ -127,12 +127,17 @@ def metadata(kind, pairs):
         (spec(volumes=[{"name": "a", "emptyDir": {"sizeLimit": "8GB"}}]), "'8GB' is not a quantity"),
         (metadata("labels", {"model": "org/model"}), "'org/model' is not a label value"),
         (metadata("labels", {"a/b/c": "x"}), "'a/b/c' is not a valid key"),
-        (metadata("annotations", {"count": 1}), "metadata.annotations.count: must be a string"),
     ],
 )
 def test_the_contract_catches_an_invalid_pod(edit, message):
     with pytest.raises(AssertionError, match=f"invalid pod llm-0-server-0-0: .*{message}"):
         check_contract(MINE, editing(edit))
+
+
+@pytest.mark.parametrize("kind", ["labels", "annotations"])
+def test_the_contract_catches_metadata_that_is_not_text(kind):
+    with pytest.raises(AssertionError, match=f"gave pod {kind} that are not all strings"):
+        check_contract(MINE, editing(metadata(kind, {"count": 1})))
 
 
 def test_the_contract_accepts_what_the_server_does():
