@@ -9,6 +9,7 @@ from kthena.api import names
 from kthena.k8s.objects import Object, clone
 from kthena.plan import fleet
 from kthena.plan.actions import HookCall
+from kthena.plan.judging import can_render, is_due_for_restart, judge_availability
 from kthena.plan.record import Teardown
 from kthena.plan.scaling import add_group, expendable_groups, put_in_order, revision_for_new_group
 from kthena.plan.situation import Situation
@@ -187,6 +188,9 @@ def _follow(situation: Situation, step: Step, counts: Mapping[str, int], protect
     for group in victims:
         if not (joining and group.available and _is_labelled(group)):
             _drain(situation, group, step.drain_seconds)
+    moving = victims or wanted or len({group.revision for group in kept}) > 1 or situation.record.steering["waiting"]
+    if not (moving or situation.paused):
+        _restart(situation, kept)
     # Above the protected groups, so that a new one cannot push one of them over the line.
     first = 1 + max((group.ordinal for group in groups if group.protected), default=-1)
     for revision, ordinal in zip(wanted, fleet.free_ordinals(groups, first), strict=False):
@@ -206,6 +210,24 @@ def _surplus(situation: Situation, groups: list[Group], keep: int) -> list[Group
     """One that has failed meanwhile goes in place of one that is draining."""
     ready, unready = [each for each in groups if each.ready], [each for each in groups if not each.ready]
     return expendable_groups(situation, unready, max(0, keep - len(ready))) + expendable_groups(situation, ready, keep)
+
+
+def _restart(situation: Situation, groups: list[Group]) -> None:
+    """Carries out `kthena rollout restart` where a step keeps the groups on one revision, as after a rollback."""
+    budget = situation.budget
+    spare = sum(group.available for group in situation.groups) - budget.desired + max(1, budget.max_unavailable)
+    for group in sorted(groups, key=lambda group: (group.available, -group.ordinal)):
+        due = [each for each in group.staying if each.teardown is None and is_due_for_restart(situation, each)]
+        if not due or group.teardown or (group.available and spare <= 0):
+            continue
+        if not all(can_render(situation, each) for each in group.staying):
+            continue
+        spare -= group.available
+        whole = len(due) == len(group.staying) or situation.spec.recovery_policy == "ServingGroupRecreate"
+        for unit in [group] if whole else due:
+            # An update would bring it back on the update revision.
+            unit.tear_down(Teardown.REBUILD)
+        judge_availability(group)
 
 
 def _is_labelled(group: Group) -> bool:

@@ -1,20 +1,13 @@
 """progressive-rollout with the real planner, where time can be skipped."""
 
-import json
-
 import pytest
-import yaml
-from typer.testing import CliRunner
 
 from kthena import Check, find_condition
 from kthena.api import names
-from kthena.cli import app
 from kthena.k8s.kinds import CONTROLLER_REVISION
 from kthena.k8s.times import format_time
-from kthena.plan.impact import impact
-from kthena.plugins.registry import Registry
 from kthena.testing import Rejected, check_contract, render
-from tests.builtin.progressive_rollout_bench import STRATEGIES, Bench, Judge, staged
+from tests.builtin.progressive_rollout_bench import STRATEGIES, Bench, staged
 from tests.support.specs import BY_ROLE, plugin, role, serving, template
 
 both = pytest.mark.parametrize("strategy", STRATEGIES)
@@ -116,6 +109,15 @@ def test_a_drain_is_called_off_when_the_new_group_fails():
     bench.set_ready("llm-5-server-0-0", False)
 
     assert bench.wait(60).moment().serving == {"A": 5}
+
+
+def test_resource_util_gives_up_no_more_groups_while_a_new_one_is_down():
+    bench = at_stage(1, strategy="resourceUtil").wait(105)
+    assert bench.moment().serving == {"A": 3, "B": 1}
+
+    bench.set_ready("llm-4-server-0-0", False)
+
+    assert bench.wait(60).moment().serving == {"A": 4}
 
 
 def test_a_group_that_fails_goes_in_place_of_the_one_that_is_draining():
@@ -266,6 +268,15 @@ def test_a_rollback_lasts_through_scaling_restarts_and_a_lost_record(strategy):
     assert (bench.run().groups, set(bench.made), bench.condition["message"]) == ({"A": 3}, {"A"}, message)
 
 
+def test_a_restart_after_a_rollback_keeps_the_good_revision_and_the_budget():
+    bench = rolling_out("missing").run().wait(5)
+    bench.forget_history()
+
+    bench.annotate(names.RESTARTED_AT, format_time(bench.now)).run()
+
+    assert (bench.made, bench.extremes(), bench.reason, bench.warnings) == (["A"] * 5, (4, 5), "RolledBack", [])
+
+
 def test_a_rollback_from_zero_groups_gives_the_partition_the_good_revision_too():
     bench = rolling_out("missing", partition=2).run().scale(0).run().scale(4).run()
 
@@ -360,6 +371,13 @@ def test_a_lowered_partition_starts_a_rollout_with_its_own_pauses_and_way_back()
     assert bench.ask("abort").run().groups == {"A": 5}
 
 
+def test_a_new_group_never_takes_a_protected_groups_place():
+    bench = rolling_out().run()
+    assert "llm-0-server-0-0" not in bench.uids()
+
+    assert bench.edit(staged("C", partition=2)).run().groups == {"B": 2, "C": 3}
+
+
 def test_with_a_standing_partition_a_rollback_restores_what_the_other_groups_ran():
     bench = rolling_out(partition=3).run().edit(staged("missing", partition=3, strategy="resourceUtil")).run()
 
@@ -372,42 +390,3 @@ def test_groups_that_cannot_be_compared_with_the_spec_are_left_alone():
     bench.lose_record()
 
     assert bench.run().groups == {"A": 3, "B": 2}
-
-
-# kthena diff
-
-
-def diff(tmp_path, old, new, *flags):
-    for name, manifest in (("old", old), ("new", new)):
-        (tmp_path / name).write_text(yaml.safe_dump(manifest))
-    result = CliRunner().invoke(app, ["diff", str(tmp_path / "old"), str(tmp_path / "new"), *flags])
-    assert result.exit_code == 0, result.output
-    return result.output
-
-
-def test_diff_prints_the_stages(tmp_path):
-    output = diff(tmp_path, staged(also=()), staged("B", also=(), stepPercent=40))
-
-    assert [line.strip().partition(" on ")[0] for line in output.splitlines()[-4:]] == [
-        "stage 1 of 3: 2 of 5 groups (40%)",
-        "stage 2 of 3: 4 of 5 groups (80%)",
-        "stage 3 of 3: 5 of 5 groups (100%)",
-        "groups: at least 5 serving, at most 7 in existence",
-    ]
-    assert "server: 5 pods replaced\n" in output
-
-
-def test_diff_shows_the_change_and_any_outage_at_one_replica(tmp_path):
-    surging = json.loads(diff(tmp_path, staged("A", 1, also=()), staged("B", 1, also=()), "-o", "json"))["llm"]
-    in_place = diff(tmp_path, staged("A", 1, also=()), staged("B", 1, also=(), strategy="resourceUtil"))
-
-    assert "+    image: B" in surging["roles"][0]["diff"] and not surging["outage"]
-    assert "means an outage" in in_place and "maxSurge" not in in_place
-
-
-def test_diff_plays_through_long_pauses_with_checks():
-    old, new = (staged(image, also=("judge",), pauseSeconds=3600) for image in "AB")
-
-    result = impact(old, new, Registry({"judge": Judge}), (), ())
-
-    assert (len(result.stages), result.roles[0].replaced) == (5, 5)

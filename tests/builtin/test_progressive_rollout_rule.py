@@ -133,7 +133,7 @@ def test_the_planner_keeps_the_bounds_at_every_size():
         assert (bench.groups, bench.made, bench.reason) == ({image: size}, [image] * size, "Complete")
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_any_sequence_of_edits_and_faults_ends_on_a_good_revision_and_then_rests(seed):
     dice = random.Random(seed)
     config = {

@@ -6,6 +6,7 @@ import pytest
 
 from kthena import Condition, Plugin, Step, find_condition, hookimpl
 from kthena.api import names
+from kthena.k8s.times import format_time
 from tests.builtin.progressive_rollout_bench import Bench
 from tests.support.specs import plugin, role, rolling, serving, template
 
@@ -78,6 +79,16 @@ def test_a_pause_or_a_refusal_holds_whatever_the_step_says():
 
     assert paused.wait(10).groups == refused.wait(10).groups == {"A": 4}
     assert paused.annotate(names.PAUSE, "false").run().groups == {"A": 2, "B": 2}
+
+
+def test_a_restart_of_one_role_spares_the_others_and_the_protected_groups():
+    bench = steered_by(lambda rollout, ctx: Step(counts={rollout.current_revision: 2})).wait(5)
+    before = bench.uids()
+
+    bench.annotate(names.role_restarted_at("prefill"), format_time(bench.now)).run()
+
+    restarted = sorted(name for name, uid in bench.uids().items() if uid != before[name])
+    assert restarted == ["llm-2-prefill-0-0", "llm-3-prefill-0-0"] and bench.made == ["A", "A"]
 
 
 def test_state_changed_in_place_is_stored_and_a_request_is_passed_once():
