@@ -31,9 +31,7 @@ _TAB_ADVICE = "is indented with a tab; YAML needs spaces"
 _PASTED = (
     (re.compile(r"^\s*```"), "remove the Markdown fence"),
     (re.compile(r"^(<{7}|={7}|>{7})"), "resolve the merge conflict"),
-    (re.compile(r"^\s*(//|/\*)"), "a comment must start with '#', and JSON has none"),
     (re.compile("[\xa0\u2000-\u200b\u202f\u3000]"), "replace the non-breaking or invisible space with a plain one"),
-    (re.compile(r"\{\{"), "is this a template not filled in?"),
 )
 
 
@@ -92,6 +90,10 @@ def _is_json(text: str) -> bool:
 def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str], index: int, source: str) -> str:
     if "nesting depth" in str(error.problem):
         return f"{source}:{index + 1}: is nested deeper than the limit of {MAX_DEPTH}"
+    if "".join(lines).lstrip().startswith(("{", "/")):
+        for number, line in enumerate(lines[: index + 1], start=1):
+            if line.lstrip().startswith(("//", "/*")):
+                return f"{source}:{number}: is not valid JSON; remove the comment"
     # The parser may notice a fault only on the next line.
     for suspect in (index, max(0, index - 1)):
         for pattern, advice in _PASTED:

@@ -38,7 +38,7 @@ def test_a_name_too_long_even_for_a_label_is_reported(site):
 
     assert "203 over 63 characters" in site.condition("SpecValid", False, name=name)["message"]
     assert site.event("InvalidSpec")["involvedObject"]["name"] == name
-    assert site.list(POD) == site.list(CONFIG_MAP) == []
+    assert site.events("CreateRefused") == site.list(POD) == site.list(CONFIG_MAP) == []
     assert "203 over" in kthena("status", name, "--kubeconfig", site.box.kubeconfig, "-n", site.namespace).out
 
 

@@ -32,7 +32,8 @@ PORT, SERVED_PORT = {"port": 80}, {"port": 80, "protocol": "TCP"}
     [
         pytest.param({"a": 1}, {"a": 1, "clusterIP": "x"}, {"a": 1}, None, id="defaults-stay"),
         pytest.param({"ports": [PORT]}, {"ports": [SERVED_PORT]}, {"ports": [PORT]}, None, id="defaults-in-lists-stay"),
-        pytest.param({"a": False, "b": []}, {}, {"a": False, "b": []}, None, id="dropped-empties"),
+        pytest.param({"a": "", "b": []}, {}, {"a": "", "b": []}, None, id="dropped-empties"),
+        pytest.param({"a": False}, {}, {"a": False}, {"a": False}, id="false-returns"),
         pytest.param(
             {"limits": {"cpu": "0.5"}}, {"limits": {"cpu": "500m"}}, {"limits": {"cpu": "0.5"}}, None, id="quantity"
         ),
@@ -122,3 +123,12 @@ def test_a_plugin_cannot_say_whose_an_object_is():
     metadata = companion({}, Kind("v1", "Node", "nodes", namespaced=False)).body["metadata"]
     assert metadata.keys() == {"name", "labels", "annotations"}
     assert (metadata["labels"][names.OWNER_UID], metadata["labels"][names.OWNER_NAMESPACE]) == ("u1", "default")
+
+
+def test_a_secret_is_compared_as_the_server_stores_it():
+    body = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "a"}, "stringData": {"token": "hi", "none": ""}}
+    secret = own(Declared(Kind("v1", "Secret", "secrets"), body), OWNER, {})
+    stored = merge_patch(secret.body, {"stringData": None, "data": {"token": "aGk=", "none": ""}})
+
+    assert merged(secret, stored) == stored
+    assert merged(secret, merge_patch(stored, {"data": {"none": None}})) == stored

@@ -243,6 +243,8 @@ def test_all_errors_come_at_once_in_line_order():
         ("v1alpha1", "v1", "1: apiVersion: must be workload.serving.volcano.sh/v1alpha1"),
         ("apiVersion: ", "apiVersion:\xa0", "1: is not valid YAML; replace the non-breaking or invisible space"),
         ("apiVersion", "```yaml\napiVersion", "1: is not valid YAML; remove the Markdown fence"),
+        (MANIFEST, "// saved\n" + json.dumps(OBJECT, indent=1), "1: is not valid JSON; remove the comment"),
+        ("  replicas: 1", "  {{- if .Values.big }}\n  replicas: 1", "6: spec: a key must be text; is this a template"),
         (MANIFEST, "# nothing", " is empty; expected a ModelServing"),
         (MANIFEST, "[1]", "1: kind: is required; this is not a Kubernetes object"),
         (MANIFEST, f"{MANIFEST}---\n{MANIFEST}", "27: metadata.name: is already used at f:4"),

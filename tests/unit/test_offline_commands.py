@@ -86,6 +86,12 @@ def test_validate_gives_a_verdict_and_an_exit_code():
     assert (bad.code, bad.json) == (1, {"valid": False, "errors": [error]})
 
 
+def test_validate_finds_an_invalid_pod_that_a_plugins_config_makes():
+    tweak = plugin("demo-pod-tweaks", env=[{"name": "A", "valueFrom": {"feildRef": {}}}])
+    (error,) = kthena("validate", "-", stdin=serving(plugins=[tweak], replicas=3)).errors
+    assert error.endswith("env[3].valueFrom.feildRef: unknown field; did you mean 'fieldRef'?")
+
+
 def test_a_file_that_cannot_be_read_is_a_short_message(tmp_path):
     assert kthena("render", tmp_path / "gone").errors == [f"{tmp_path}/gone: No such file or directory"]
     assert kthena("validate", tmp_path).errors == [f"{tmp_path}: Is a directory"]
