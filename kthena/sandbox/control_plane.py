@@ -4,7 +4,7 @@ import json
 import secrets
 import ssl
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -23,8 +23,8 @@ _UNLIMITED = ("--kube-api-qps=2000", "--kube-api-burst=4000")
 
 
 class ControlPlane:
-    def __init__(self, binaries: Mapping[str, Path], folder: Path) -> None:
-        self._binaries, self.folder = binaries, folder
+    def __init__(self, binaries: Mapping[str, Path], folder: Path, api_flags: Sequence[str] = ()) -> None:
+        self.binaries, self.folder, self._api_flags = binaries, folder, api_flags
         self.port = free_port()
         self.processes: dict[str, Process] = {}
         self.tokens = {user: secrets.token_urlsafe(32) for user in (ADMIN, CONTROLLER_USER)}
@@ -96,12 +96,13 @@ class ControlPlane:
             "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
             *("--audit-policy-file=audit.json", f"--audit-log-path={self.audit_log}", "--audit-log-maxsize=1000"),
             *(f"--client-ca-file={self.client_certificate}", "--allow-privileged", "--profiling=false"),
+            *self._api_flags,
         ).wait_until(self._is_ready)
 
-    def start_controllers(self, *extra: str) -> None:
+    def start_controllers(self) -> None:
         """After the CRDs are in place: the garbage collector looks for new kinds only every 30 s."""
         kubeconfig = self.kubeconfig()
-        controllers = ",".join(("garbagecollector", "namespace", "resourcequota", "disruption", *extra))
+        controllers = "garbagecollector,namespace,resourcequota,disruption"
         shared = ("--secure-port=0", "--leader-elect=false")
         self.start(
             "kube-controller-manager",
@@ -120,7 +121,7 @@ class ControlPlane:
         self.start("kube-scheduler", *shared, f"--config={self._write('scheduler.json', json.dumps(scheduler))}")
 
     def start(self, program: str, *arguments: str) -> Process:
-        self.processes[program] = Process(program, [self._binaries[program], *arguments], self.folder)
+        self.processes[program] = Process(program, [self.binaries[program], *arguments], self.folder)
         return self.processes[program]
 
     def stop(self) -> None:

@@ -1,0 +1,80 @@
+"""Runs the benchmark, and prints its table. Figures go to standard error as they come."""
+
+import argparse
+import shlex
+import sys
+from collections.abc import Awaitable
+from pathlib import Path
+
+import uvloop
+
+from benchmark import report, scenarios
+from benchmark.contenders import Controller, Floor, StatefulSets
+from kthena.api.problems import UserError
+from kthena.sandbox.processes import kthena_command
+
+# The StatefulSet controller is there for scale, and must not take up the day.
+_PATIENCE = 2.5
+
+
+async def one_round(options: argparse.Namespace) -> dict[str, float]:
+    figures: dict[str, float] = {}
+    command = options.controller_command
+
+    async def measure(name: str, run: Awaitable[scenarios.Figures]) -> scenarios.Figures:
+        found = await run
+        figures.update({f"{name}/{key}": value for key, value in found.items()})
+        print(name, *(f"{key}={value:.3g}" for key, value in found.items()), file=sys.stderr)
+        return found
+
+    for size in options.pods:
+        floor = await measure(f"floor/{size}", scenarios.floor(size))
+        await measure(f"controller/{size}", scenarios.controller(size, command, with_neighbours=size >= 10_000))
+        if not options.quick:
+            await measure(f"statefulset/{size}", scenarios.stateful_set(size, max(60, _PATIENCE * floor["roll"])))
+    if count := options.model_servings:
+        floor = await measure("floor/many", scenarios.many(Floor, count))
+        await measure(
+            "controller/many", scenarios.many(lambda rig: Controller(rig, command or kthena_command("run")), count)
+        )
+        if not options.quick:
+            await measure("statefulset/many", scenarios.many(StatefulSets, count, max(60, _PATIENCE * floor["up"])))
+    if command is None and not options.quick:
+        for plugins in (0, 5):
+            await measure(f"plugins/{plugins}", scenarios.plugin_cpu(1000, plugins))
+        await measure("controller/standby", scenarios.hand_over())
+    return figures
+
+
+def _sizes(text: str) -> list[int]:
+    sizes = [int(size) for size in text.split(",") if size]
+    if any(size < 50 or size % 5 for size in sizes):
+        raise argparse.ArgumentTypeError("each size must be a multiple of 5, from 50 up")
+    return sizes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="tox -e bench --", description=__doc__)
+    parser.add_argument(
+        "--pods", type=_sizes, default=[100, 1000, 10_000], metavar="A,B", help="one ModelServing's sizes"
+    )
+    parser.add_argument("--model-servings", type=int, default=1000, metavar="N", help="of one group each; 0 for none")
+    parser.add_argument("--rounds", type=int, default=3, choices=range(1, 100), metavar="N")
+    parser.add_argument("--quick", action="store_true", help="only the controller and the floor")
+    parser.add_argument(
+        "--controller-command", type=shlex.split, metavar="COMMAND", help="gets --kubeconfig=PATH added"
+    )
+    parser.add_argument("--plot", type=Path, metavar="FILE")
+    options = parser.parse_args()
+    if sys.platform != "linux":
+        sys.exit("The benchmark reads /proc, so it needs Linux.")
+    try:
+        rounds = [uvloop.run(one_round(options)) for _ in range(options.rounds)]
+    except UserError as error:
+        sys.exit(str(error))
+    print(report.table(rounds, options.pods, options.model_servings))
+    if options.plot:
+        report.plot(rounds, options.pods, options.plot)
+
+
+main()

@@ -1,0 +1,206 @@
+"""What is measured. Each function is one run on a fresh control plane, and gives its figures by name."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from statistics import median
+from typing import TypeVar
+
+import aiohttp
+
+from benchmark import workload
+from benchmark.contenders import Contender, Controller, Floor, StatefulSets
+from benchmark.rig import Rig, fresh_rig
+from benchmark.workload import GROUP_PODS, NAMESPACE, NEW_IMAGE, OLD_IMAGE
+from kthena import MODEL_SERVING
+from kthena.k8s.kinds import POD
+from kthena.sandbox.processes import free_port, kthena_command
+
+Figures = dict[str, float]
+Command = Sequence[str | Path]
+_C = TypeVar("_C", bound=Contender)
+
+SAMPLES = 7
+REST_SECONDS = 3
+_WRITES = ("create", "update", "patch", "delete", "deletecollection")
+
+
+async def timed(work: Awaitable[object]) -> float:
+    started = time.perf_counter()
+    await work
+    return time.perf_counter() - started
+
+
+async def bring(contender: Contender, verb: str, names: Sequence[str], groups: int, limit: float = 1800) -> float:
+    """The seconds from asking until every pod is ready on the image, and every companion exists."""
+    image, total = NEW_IMAGE if verb == "roll" else OLD_IMAGE, len(names) * groups
+    await contender.prepare(names, groups, image)
+    wanted = {image: GROUP_PODS * total} | (
+        {"Service": 2 * total, "PodGroup": total} if contender.makes_companions else {}
+    )
+    counts, family = contender.rig.counts, names[0].partition("-")[0]
+    done = contender.rig.until(lambda: all(counts[family, key] == count for key, count in wanted.items()), limit)
+    return await timed(asyncio.gather(getattr(contender, verb)(), done))
+
+
+@asynccontextmanager
+async def warmed_up(make: Callable[[Rig], _C]) -> AsyncIterator[_C]:
+    async with fresh_rig() as rig:
+        contender = make(rig)
+        await contender.start()
+        try:
+            await bring(contender, "create", ["warm"], 8, limit=60)
+            await rig.quiet(0.3)
+            rig.requests()
+            yield contender
+        finally:
+            await contender.stop()
+
+
+async def _until_replaced(rig: Rig, pods: Sequence[str], start: Awaitable[object]) -> float:
+    store = rig.stores[POD]
+    old = {view.uid for name in pods if (view := store.get(NAMESPACE, name))}
+    replaced = rig.until(
+        lambda: all((view := store.get(NAMESPACE, name)) and view.uid not in old for name in pods), 300
+    )
+    started, starting = time.perf_counter(), asyncio.ensure_future(start)
+    await replaced
+    seconds = time.perf_counter() - started
+    await starting
+    await rig.quiet(0.3)
+    return seconds
+
+
+def _role_pods(group: int, role: str, size: int) -> list[str]:
+    return [f"llm-{group}-{role}-0-{worker}" for worker in range(size)]
+
+
+async def floor(pods: int) -> Figures:
+    async with warmed_up(Floor) as bare:
+        figures = {"up": await bring(bare, "create", ["llm"], pods // GROUP_PODS)}
+        figures["list"] = median([await timed(bare.ask("list")) for _ in range(3)])
+        await bare.ask("watch")
+        figures["roll"] = await bring(bare, "roll", ["llm"], pods // GROUP_PODS)
+        await bare.ask("prepare", ["llm-0"], NEW_IMAGE)
+        group = [*_role_pods(0, "prefill", 2), *_role_pods(0, "decode", 3)]
+        return figures | {"heal": median([await _until_replaced(bare.rig, group, bare.roll()) for _ in range(SAMPLES)])}
+
+
+async def stateful_set(pods: int, limit: float) -> Figures:
+    """A step that takes longer than the limit is given up, and has no figure."""
+    figures: Figures = {}
+    async with warmed_up(StatefulSets) as sets:
+        with suppress(TimeoutError):
+            figures["up"] = await bring(sets, "create", ["llm"], pods // GROUP_PODS, limit)
+            figures["roll"] = await bring(sets, "roll", ["llm"], pods // GROUP_PODS, limit)
+    return figures
+
+
+async def _small_one(rig: Rig, name: str) -> float:
+    creating = rig.client.create(MODEL_SERVING, NAMESPACE, workload.model_serving(name, 1, OLD_IMAGE))
+    return await timed(asyncio.gather(creating, rig.until(lambda: rig.counts[name, POD.kind] == GROUP_PODS)))
+
+
+async def _small_ones_meanwhile(rig: Rig, pods: int) -> list[float]:
+    """Spread over the bring-up."""
+    seconds = []
+    for index in range(SAMPLES):
+        threshold = pods * (index + 1) // (SAMPLES + 2)
+        await rig.until(lambda: rig.counts["llm", POD.kind] >= threshold)  # noqa: B023
+        seconds.append(await _small_one(rig, f"busy{index}"))
+    return seconds
+
+
+async def _cost_of_bring_up(subject: Controller, groups: int) -> Figures:
+    await subject.rig.quiet()
+    requests = len(subject.rig.requests())
+    await asyncio.sleep(REST_SECONDS)
+    # The revision, the record and events count as requests, but not as objects.
+    return {"requests": requests / (groups * (GROUP_PODS + 3)), "requests at rest": len(subject.rig.requests())}
+
+
+async def controller(pods: int, command: Command | None, *, with_neighbours: bool) -> Figures:
+    port, groups, figures = free_port(), pods // GROUP_PODS, Figures()
+    ours = kthena_command("run", f"--metrics-port={port}")
+    async with warmed_up(lambda rig: Controller(rig, command or ours)) as subject:
+        rig = subject.rig
+        if with_neighbours:
+            idle = []
+            for index in range(SAMPLES):
+                idle.append(await _small_one(rig, f"idle{index}"))
+                await rig.quiet(0.3)
+            rig.requests()
+            up, busy = await asyncio.gather(bring(subject, "create", ["llm"], groups), _small_ones_meanwhile(rig, pods))
+            figures |= {"up": up, "neighbour": median(busy) / median(idle)}
+        else:
+            figures["up"] = await bring(subject, "create", ["llm"], groups)
+        figures |= await _cost_of_bring_up(subject, groups)
+        figures["roll"] = await bring(subject, "roll", ["llm"], groups)
+        await rig.quiet()
+        heals = []
+        for group in range(SAMPLES):
+            role = _role_pods(group, "decode", 3)
+            heals.append(await _until_replaced(rig, role, rig.client.delete(POD, NAMESPACE, role[1])))
+        figures |= {"heal": median(heals), "memory": subject.peak_mib()}
+        await rig.quiet()
+        await subject.stop()
+        rig.requests()
+        await subject.start()
+        figures |= await _start_up(port) if command is None else {}
+        await asyncio.sleep(REST_SECONDS)
+        await rig.quiet()
+        figures["memory"] = max(figures["memory"], subject.peak_mib())
+        return figures | {"writes on restart": sum(each["verb"] in _WRITES for each in rig.requests())}
+
+
+async def _start_up(port: int) -> Figures:
+    """The seconds until it says that it is ready, and until it has been over every group."""
+    started, figures = time.perf_counter(), Figures()
+    async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as session, asyncio.timeout(120):
+        for figure, path, sign in (("restart", "/readyz", "ok"), ("first pass", "/metrics", 'name="llm"')):
+            while figure not in figures:
+                await asyncio.sleep(0.05)
+                with suppress(aiohttp.ClientError):
+                    async with session.get(path) as response:
+                        if response.ok and sign in await response.text():
+                            figures[figure] = time.perf_counter() - started
+    return figures
+
+
+async def many(make: Callable[[Rig], Contender], count: int, limit: float = 1800) -> Figures:
+    async with warmed_up(make) as contender:
+        try:
+            figures = {"up": await bring(contender, "create", [f"many-{index}" for index in range(count)], 1, limit)}
+        except TimeoutError:
+            return {}
+        if isinstance(contender, Controller) and contender.makes_companions:
+            figures |= await _cost_of_bring_up(contender, count) | {"memory": contender.peak_mib()}
+        return figures
+
+
+async def plugin_cpu(pods: int, plugins: int) -> Figures:
+    """The controller's CPU seconds for a bring-up and a rollout."""
+    command = kthena_command("run", workload.TRIVIAL_PLUGIN)
+    async with warmed_up(lambda rig: Controller(rig, command, plugins)) as subject:
+        before = subject.cpu_seconds()
+        for verb in ("create", "roll"):
+            await bring(subject, verb, ["llm"], pods // GROUP_PODS)
+            await subject.rig.quiet(0.3)
+        return {"cpu": subject.cpu_seconds() - before}
+
+
+async def hand_over() -> Figures:
+    """The seconds from the leader's SIGTERM until the standby has made a new ModelServing's pods."""
+    command = kthena_command("run", "--leader-elect")
+    async with fresh_rig() as rig:
+        leader, standby = Controller(rig, command), Controller(rig, command)
+        await leader.start()
+        await bring(leader, "create", ["llm"], 200)
+        await standby.start()
+        try:
+            standby.process.wait_until(lambda: "standing by" in standby.process.output())
+            return {"seconds": await timed(asyncio.to_thread(leader.process.stop)) + await _small_one(rig, "after")}
+        finally:
+            await standby.stop()
