@@ -36,6 +36,7 @@ class Fleet:
             key=lambda group: (group.available, not group.cause, not group.draining, age.get(group.revision, len(age))),
         )
         self.available = sum(group.available for group in self.new)
+        self.protected_down = [group for group in groups if group.protected and not group.available]
 
     @property
     def returning(self) -> bool:
@@ -63,6 +64,8 @@ class Fleet:
             covered = target
         else:
             covered = min(self.available, max(0, target - self.step))
+        # The floor is on all the ready groups, so a protected one that is down uses the same allowance.
+        covered -= len(self.protected_down)
         # A broken group serves nobody, and may hold the very GPUs that its replacement needs.
         useful = sum(group.available or not (group.cause or self.returning) for group in self.old)
         return self._counts(target, max(self.replicas - target, min(useful, self.replicas - covered)))

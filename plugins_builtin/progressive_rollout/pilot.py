@@ -160,7 +160,9 @@ class Pilot:
         if asked > max(stage.created, len(fleet.new)) or not (fleet.new or fleet.old or fleet.leaving):
             stage.unready = Stopwatch()
         stage.replicas, stage.created = fleet.replicas, target if ready else max(stage.created, asked)
-        stage.unready.run(not ready and not any(group.draining for group in fleet.old), now)
+        # Neither a drain nor a wait for a protected group says anything about the new revision.
+        held_up = bool(fleet.protected_down) and fleet.available == len(fleet.new)
+        stage.unready.run(not (ready or held_up or any(group.draining for group in fleet.old)), now)
         if fleet.has_reached(target) or (stage.proven and fleet.available >= min(stage.proven, target)):
             stage.proven = min(fleet.available, target)
             stage.healthy.run(True, now)
@@ -233,4 +235,6 @@ def _obstacle(fleet: Fleet, target: int) -> str:
     for group in fleet.old:
         if group.draining:
             return f"group {group.name} is draining"
+    for group in fleet.protected_down:
+        return f"the protected group {group.name} is not ready, so no other can be spared"
     return "groups are being moved"

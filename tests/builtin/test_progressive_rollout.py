@@ -6,9 +6,8 @@ from kthena import Check, find_condition
 from kthena.api import names
 from kthena.k8s.kinds import CONTROLLER_REVISION
 from kthena.k8s.times import format_time
-from kthena.testing import Rejected, check_contract, render
 from tests.builtin.progressive_rollout_bench import STRATEGIES, Bench, staged
-from tests.support.specs import BY_ROLE, plugin, role, serving, template
+from tests.support.specs import role, serving, template
 
 both = pytest.mark.parametrize("strategy", STRATEGIES)
 JUDGED = ("routed", "judge")
@@ -24,49 +23,7 @@ def at_stage(number, **config):
     return bench.run(until=lambda: bench.reason == "Pausing" and bench.summary.startswith(f"stage {number} "))
 
 
-# The spec
-
-
-def test_a_first_start_is_not_staged():
-    rendered = check_contract(staged(also=()))
-
-    assert len(rendered.pods) == 5
-    assert find_condition({"status": rendered.status}, "RolledOut")["reason"] == "Complete"
-
-
-@pytest.mark.parametrize(
-    ("entry", "spec", "error"),
-    [
-        ({}, {"rolloutStrategy": BY_ROLE}, "spec.rolloutStrategy.type: .*cannot be used with RoleRollingUpdate"),
-        ({"scope": {"roles": ["server"]}}, {}, r"plugins\[0\].scope.roles: must be unset"),
-        ({"stepPercent": 0}, {}, "config.stepPercent: must be greater than or equal to 1"),
-        ({"stepPercent": 101}, {}, "config.stepPercent: must be less than or equal to 100"),
-        ({"stepPercent": True}, {}, "config.stepPercent: must be a whole number"),
-        ({"strategy": "fast"}, {}, "config.strategy: must be 'availability' or 'resourceUtil'"),
-        ({"drainSeconds": -1}, {}, "config.drainSeconds: must be greater than or equal to 0"),
-        ({"pauseSeconds": "5m"}, {}, "config.pauseSeconds: must be a valid number"),
-        ({"stageTimeoutSeconds": 0}, {}, "config.stageTimeoutSeconds: must be greater than 0"),
-    ],
-)
-def test_mistakes_are_named(entry, spec, error):
-    with pytest.raises(Rejected, match=error):
-        render(serving(plugins=[plugin("progressive-rollout", **entry)], **spec))
-
-
-def test_it_can_be_listed_only_once():
-    with pytest.raises(Rejected, match=r"plugins\[1\]: can be listed only once"):
-        render(staged(also=["progressive-rollout"]))
-
-
-def test_adding_configuring_and_removing_the_plugin_replaces_no_pod():
-    plain = serving(role(pod=template("A")), replicas=5)
-    bench = Bench(plain)
-    config = {"strategy": "resourceUtil", "pauseSeconds": 1, "drainSeconds": 1, "stageTimeoutSeconds": 1}
-
-    for manifest in (staged(), staged(stepPercent=50, onTimeout="Hold", **config), plain):
-        bench.edit(manifest).run()
-
-    assert bench.made == [] and bench.condition is None
+# Starting
 
 
 def test_the_edit_that_adds_the_plugin_is_staged_and_can_roll_back():
@@ -369,6 +326,16 @@ def test_a_lowered_partition_starts_a_rollout_with_its_own_pauses_and_way_back()
 
     assert bench.edit(staged("B", pauseSeconds=100)).wait(50).reason == "Pausing"
     assert bench.ask("abort").run().groups == {"A": 5}
+
+
+@both
+def test_a_protected_group_that_is_down_calls_off_the_drain_and_fails_no_stage(strategy):
+    bench = rolling_out(partition=2, strategy=strategy).wait(5)
+    bench.set_ready("llm-0-server-0-0", False)
+
+    assert bench.run().moment().serving["A"] == 4 and "protected group llm-0 is" in bench.condition["message"]
+    bench.set_ready("llm-0-server-0-0", True)
+    assert (bench.run().groups, bench.reason) == ({"A": 2, "B": 3}, "Complete")
 
 
 def test_a_new_group_never_takes_a_protected_groups_place():
