@@ -15,6 +15,7 @@ from kthena.api.manifests import Manifests, read_manifests
 from kthena.api.pod_schema import pod_spec_problems
 from kthena.api.problems import UserError
 from kthena.k8s.kinds import POD, Kind
+from kthena.k8s.labels import is_label_key, is_label_value
 from kthena.k8s.objects import Object, clone, differences, find_condition, format_path
 from kthena.k8s.quantity import parse_quantity, same_quantity
 from kthena.plan import preview
@@ -36,10 +37,7 @@ Manifest = Object | str | os.PathLike[str]
 Plugins = Mapping[str, type[Plugin]]
 _T = TypeVar("_T")
 
-_NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
-_DNS_LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
-_LABEL_VALUE = re.compile(f"({_NAME})?")
-_KEY = re.compile(rf"({_DNS_LABEL}(\.{_DNS_LABEL})*/)?{_NAME}")
+_DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 _MAX_FAULTS = 20
 
 
@@ -228,15 +226,15 @@ def _pod_faults(pod: Object) -> Iterator[str]:
 def _metadata_faults(metadata: Object) -> Iterator[str]:
     for kind in ("labels", "annotations"):
         for key, value in (metadata.get(kind) or {}).items():
-            if not _KEY.fullmatch(key.lower() if kind == "annotations" else key):
+            if not is_label_key(key.lower() if kind == "annotations" else key):
                 yield f"metadata.{kind}: {key!r} is not a valid key"
-            if kind == "labels" and not _LABEL_VALUE.fullmatch(value):
+            if kind == "labels" and not is_label_value(value):
                 yield f"metadata.labels.{key}: {value!r} is not a label value"
 
 
 def _name_faults(what: str, found: list[Any]) -> Iterator[str]:
     for name in dict.fromkeys(found):
-        if not re.fullmatch(_DNS_LABEL, name or ""):
+        if not _DNS_LABEL.fullmatch(name or ""):
             yield f"the {what} name {name!r} is not 1 to 63 of a-z, 0-9 and inner '-'"
         elif found.count(name) > 1:
             yield f"the {what} name {name!r} is used twice"

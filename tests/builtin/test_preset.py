@@ -202,6 +202,15 @@ def test_a_bad_use_is_refused(chain, message):
         rendered(chain, preset(tweaks(a="1")))
 
 
+@pytest.mark.parametrize("entry", [use("missing"), use("Misspelt")])
+def test_overrides_of_a_preset_that_failed_are_not_judged_alone(entry):
+    with pytest.raises(Rejected) as refusal:
+        rendered([entry, plugin("autoscaler", minReplicas=2)])
+
+    assert "plugins[0]" in str(refusal.value)
+    assert "maxReplicas" not in str(refusal.value)
+
+
 def test_offline_commands_take_presets_from_the_stream(tmp_path):
     for version in ("old", "new"):
         stream = [serving(replicas=2, plugins=[use()]), preset(tweaks(version=version), namespace=SYSTEM)]
