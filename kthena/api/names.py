@@ -56,6 +56,11 @@ def group_name(serving: str, group: int) -> str:
     return f"{serving}-{group}"
 
 
+def parse_group_name(serving: str, name: str) -> int | None:
+    ordinal = name.removeprefix(serving + "-")
+    return int(ordinal) if ordinal.isdecimal() and name == group_name(serving, int(ordinal)) else None
+
+
 def role_id(role: str, replica: int) -> str:
     return f"{role}-{replica}"
 

@@ -12,9 +12,10 @@ from kthena.api.names import Label
 from kthena.api.problems import UserError
 from kthena.cli import options as opt
 from kthena.cli.offline import read_valid
-from kthena.cli.output import Format, print_json, printable, to_yaml
+from kthena.cli.output import Format, plugin_output_aside, print_json, printable, to_yaml
 from kthena.k8s.objects import Object, canonical
 from kthena.plan.impact import Impact, impact
+from kthena.plugins.cluster import StaticSource
 
 
 def diff(
@@ -29,12 +30,14 @@ def diff(
     """Say which pods an edit replaces and why, and how many groups keep serving."""
     if old == new == "-":
         raise UserError("only one of OLD and NEW can be standard input")
-    registry = opt.PluginFlags(plugin, default_plugins, allow_plugins, plugin_settings).registry()
-    before, after = read_valid(old, registry), read_valid(new, registry)
-    impacts = {
-        running["metadata"]["name"]: impact(running, edited, registry, before.others, after.others)
-        for running, edited in _pairs(before, after)
-    }
+    with plugin_output_aside():
+        registry = opt.PluginFlags(plugin, default_plugins, allow_plugins, plugin_settings).registry()
+        before, after = read_valid(old, registry), read_valid(new, registry)
+        outside = StaticSource(before.others), StaticSource(after.others)
+        impacts = {
+            running["metadata"]["name"]: impact(running, edited, registry, *outside)
+            for running, edited in _pairs(before, after)
+        }
     if output is Format.JSON:
         print_json({name: _as_json(each) for name, each in impacts.items()})
         return

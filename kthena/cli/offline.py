@@ -61,7 +61,7 @@ def _line_in(error: str, start: int) -> int:
 def _problems(manifest: Object, registry: Registry, others: list[Object]) -> list[Problem]:
     misspelt = spelling_problems(manifest)
     if not misspelt:
-        return preview.check_fully(manifest, registry, others)
+        return preview.check_fully(manifest, registry, StaticSource(others))
     return without_echoes(misspelt, preview.check(salvaged(manifest), registry, StaticSource(others)))
 
 
@@ -108,7 +108,10 @@ def render(
     with plugin_output_aside():
         registry = opt.PluginFlags(plugin, default_plugins, allow_plugins, plugin_settings).registry()
         manifests = read_valid(file, registry)
-        rehearsals = [preview.rehearse(document.value, registry, manifests.others) for document in manifests.servings]
+        rehearsals = [
+            preview.rehearse(document.value, registry, StaticSource(manifests.others))
+            for document in manifests.servings
+        ]
         changes = [change for each in rehearsals for change in preview.explain(each, registry)] if explain else []
     if not explain:
         print_objects([obj for rehearsal in rehearsals for obj in preview.rendered_objects(rehearsal)], output)

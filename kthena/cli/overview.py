@@ -22,7 +22,7 @@ from kthena.k8s.shares import percentages
 from kthena.plan.observed import view_object
 from kthena.plan.pods import PodView, view_pod
 from kthena.plan.record import NewerRecordError, Record, annotations_digest, decode
-from kthena.plan.units import Group, Replica, assemble
+from kthena.plan.units import Group, Replica, assemble_group
 
 if TYPE_CHECKING:
     from kthena.kube.client import Client
@@ -45,7 +45,11 @@ class Overview:
         with suppress(NewerRecordError):
             record = decode(stored) if stored and view_object(stored).owner_uid == uid else None
         record = record or Record()
-        return cls(serving, record, assemble(record, [pod for pod in pods if pod.owner_uid == uid], {}))
+        members: dict[int, list[PodView]] = {ordinal: [] for ordinal in record.groups}
+        for pod in pods:
+            if pod.owner_uid == uid and pod.group is not None:
+                members.setdefault(pod.group, []).append(pod)
+        return cls(serving, record, [assemble_group(n, record.groups.get(n), members[n], {}) for n in sorted(members)])
 
     @property
     def status(self) -> Object:

@@ -11,7 +11,7 @@ from kthena.k8s.kinds import CRD, POD, Kind
 from kthena.kube.client import Client
 from kthena.kube.informer import Informer
 from kthena.kube.store import State, Store
-from kthena.plan.observed import ObjectView, view_object
+from kthena.plan.observed import Holdings, ObjectView, view_object
 from kthena.plan.pods import PodView, view_pod
 from kthena.plugins.cluster import Read
 
@@ -45,6 +45,8 @@ class Caches:
         self._client, self._spawn, self._enqueue = client, spawn, enqueue
         self.namespaces = tuple(namespaces)
         self.stores: dict[Watch, Store[Any]] = {}
+        self.holdings: dict[tuple[ServingKey, str | None], Holdings] = {}
+        """By owner's name and uid."""
         self._informers: dict[Watch, Informer] = {}
         self._settled: dict[Watch, asyncio.Event] = {}
         self._readers: dict[Kind, dict[Read, set[ServingKey]]] = {}
@@ -118,6 +120,7 @@ class Caches:
         view = new or old
         assert view is not None
         if watch.owned:
+            self._hold(watch.kind, old, new)
             self._wake({owner_key(each) for each in (old, new) if each is not None})
         elif watch.kind == CRD and watch.name:
             self._kind_changed(watch.name)
@@ -127,6 +130,18 @@ class Caches:
             readers = self._readers.get(watch.kind, {})
             for name in (view.name, None):
                 self._wake(readers.get(Read(watch.kind, view.namespace or None, name), ()))
+
+    def _hold(self, kind: Kind, old: PodView | ObjectView | None, new: PodView | ObjectView | None) -> None:
+        if old is not None:
+            owner = owner_key(old), old.owner_uid
+            self.holdings[owner].remove(kind, old)
+            if not self.holdings[owner]:
+                del self.holdings[owner]
+        if new is not None:
+            owner = owner_key(new), new.owner_uid
+            if owner not in self.holdings:
+                self.holdings[owner] = Holdings()
+            self.holdings[owner].add(kind, new)
 
     def _state_changed(self, watch: Watch) -> None:
         self._settled[watch].set()

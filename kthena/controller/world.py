@@ -1,6 +1,6 @@
 """The caches, as one ModelServing and its plugins see them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -8,8 +8,7 @@ from kthena.controller.caches import Caches, ServingKey
 from kthena.k8s.kinds import POD, Kind
 from kthena.k8s.objects import Object
 from kthena.kube.store import State, Store
-from kthena.plan.observed import ObjectView
-from kthena.plan.pods import PodView
+from kthena.plan.observed import Holdings, ObjectView
 from kthena.plugins.cluster import ANY_SCHEMA, Read, UnreadableError, schema_in
 
 
@@ -19,19 +18,19 @@ class CachedWorld:
         self.controller_namespace = controller_namespace
 
     def children(self, kind: Kind) -> Mapping[str, ObjectView]:
-        # Copied in one step, since a ready hook may be reading from another thread.
-        views = list(self._readable(Read(kind, owned=True)).indexed(self._key).values())
-        return {view.name: view for view in views if view.owner_uid == self._uid}
+        self._readable(Read(kind, owned=True))
+        return self.holdings().objects.get(kind, {})
 
-    def pods(self) -> Sequence[PodView]:
-        views = self._readable(Read(POD, owned=True)).indexed(self._key).values()
-        return [view for view in views if view.owner_uid == self._uid]
+    def holdings(self) -> Holdings:
+        self._readable(Read(POD, owned=True))
+        return self._caches.holdings.get((self._key, self._uid)) or Holdings()
 
     def objects(self, read: Read) -> list[Object]:
         store = self._readable(read)
         if read.name is not None:
             views = list(filter(None, [store.get(read.namespace or "", read.name)]))
         else:
+            # Copied in one step, since a ready hook may be reading from another thread.
             views = list(store.indexed(self._key if read.owned else read.namespace or "").values())
         return [view.body for view in views if not read.owned or view.owner_uid == self._uid]
 

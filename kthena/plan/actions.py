@@ -12,6 +12,8 @@ from kthena.plugins.links import HookError, Link
 from kthena.render.companions import Key
 
 Verb = Literal["create", "update", "patch", "delete"]
+# Keeps one pass to a few seconds, so that status, recovery and edits are not held up by a large bring-up.
+MAX_CREATES = 500
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """A ModelServing's revisions: which one the spec stands for, which others make the same pods, and which to keep."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from itertools import count
 
@@ -29,7 +29,7 @@ class Catalog:
         live: LiveSpec,
         status: Object,
         stored: Mapping[str, ObjectView],
-        pods: Sequence[PodView],
+        pods: Collection[PodView],
         record: Record,
         builder: ChainBuilder,
         recall: Recall,
@@ -40,7 +40,7 @@ class Catalog:
         self.troubles: dict[str, Trouble] = {}
         self.hook_errors: list[HookError] = []
         self.collided = False
-        self.verdicts: dict[str, dict[str, bool | None]] = {}
+        self._verdicts: dict[str, dict[str, bool | None]] = {}
         self._blueprints: dict[str, Blueprint | None] = {}
         self.revisions = {revision.label: revision for revision in map(self._read, stored.values())}
         self.counts = record.counts | {
@@ -58,7 +58,7 @@ class Catalog:
             ("revision", view.name), view.resource_version, lambda _: read_revision(view.body, self._serving.name)
         )
 
-    def _take_over(self, status: Object, pods: Sequence[PodView]) -> None:
+    def _take_over(self, status: Object, pods: Collection[PodView]) -> None:
         """Completes what upstream's controller stored, which has no chain and no scheduler, from the live spec."""
         live, spec = self._live, self._serving.spec
         for revision in list(self.revisions.values()):
@@ -139,10 +139,26 @@ class Catalog:
         """Whether this role's pods on that revision are what the update revision would make."""
         if label == self.update:
             return True
-        verdicts = self.verdicts.setdefault(label, {})
+        verdicts = self._verdicts.setdefault(label, {})
         if role not in verdicts:
             verdicts[role] = self._judge(label, role)
         return verdicts[role]
+
+    def verdicts(self, labels: Iterable[str]) -> dict[str, dict[str, bool | None]]:
+        """For the record."""
+        roles = {label: {*data.roles} if (data := self.data(label)) else set() for label in (self.update, *labels)}
+        return {
+            label: {role: self.is_current(label, role) for role in own | roles[self.update]}
+            for label, own in roles.items()
+            if label != self.update
+        }
+
+    @property
+    def terms(self) -> object:
+        """Everything that its answers depend on."""
+        stored = {label: revision.data for label, revision in self.revisions.items()}
+        record = self._record
+        return self._live, stored, self.update, self.stands_for_spec, self.counts, record.update, record.verdicts
 
     def _judge(self, label: str, role: str) -> bool | None:
         record = self._record
@@ -212,7 +228,7 @@ class Catalog:
         return [Write("delete", CONTROLLER_REVISION, self._name(each.label), uid=each.uid) for each in surplus]
 
 
-def _role_hashes(pods: Sequence[PodView], label: str) -> dict[str, str]:
+def _role_hashes(pods: Collection[PodView], label: str) -> dict[str, str]:
     samples = {pod.place[1]: pod for pod in pods if pod.revision == label and pod.place}
     hashes = {role: pod.body["metadata"]["labels"].get(Label.ROLE_TEMPLATE_HASH) for role, pod in samples.items()}
     return {role: value for role, value in hashes.items() if value}

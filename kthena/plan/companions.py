@@ -12,13 +12,13 @@ from kthena.plugins.cluster import Read, UnreadableError
 from kthena.plugins.links import HookError
 from kthena.render.companions import Companion, Key, merged, own
 
-Owner = tuple[str | None, str | None]
-"""A group's name and a role id: both for a role replica, neither for the ModelServing itself."""
+Owner = tuple[int | None, str | None]
+"""A group's ordinal and a role id: both for a role replica, neither for the ModelServing itself."""
 
 
 def find_children(situation: Situation) -> None:
     """Looks up the companions of every kind that the record or a chain in use mentions."""
-    labels = {situation.update, *(unit.revision for group in situation.groups for unit in (group, *group.replicas))}
+    labels = {situation.update, *situation.revisions_in_use}
     blueprints = filter(None, (situation.catalog.blueprint(label, report=False) for label in labels))
     for kind in situation.old_record.kinds.union(
         situation.live.chain.writes, *(each.chain.writes for each in blueprints)
@@ -28,10 +28,11 @@ def find_children(situation: Situation) -> None:
 
 def _look_up(situation: Situation, kind: Kind) -> None:
     served = Read(kind, owned=True, schema=True)
-    situation.recall.reads[served] = situation.world.version(served)
+    situation.recall.reads[served] = situation.memo.resting_reads[served] = situation.world.version(served)
     try:
-        children = dict(situation.world.children(kind)) if kind != CONTROLLER_REVISION else {}
+        children = situation.world.children(kind) if kind != CONTROLLER_REVISION else {}
         if kind == CONFIG_MAP:
+            children = dict(children)
             children.pop(names.record_name(situation.serving.name), None)
         situation.children[kind] = children
     except UnreadableError as error:
@@ -45,7 +46,7 @@ class Companions:
         self._situation = situation
         self._wanted: dict[Key, Companion] = {}
         self._held: set[Owner] = set()
-        self._in_sync: dict[Key, tuple[str, str]] = {}
+        self._resting = {group.ordinal for group in situation.groups if group.rest}
 
     def hold(self, owner: Owner) -> None:
         """Keeps this owner's objects, since it is not known which of them are still wanted."""
@@ -75,18 +76,20 @@ class Companions:
     def want(self, companion: Companion, writes: list[Write]) -> bool:
         """Adds the write that the companion needs, if any. Says whether it will exist once that is done."""
         situation, kind, key = self._situation, companion.kind, companion.key
-        what = f"{kind.kind} {companion.name}"
-        if key in self._wanted or key == (CONFIG_MAP, names.record_name(situation.serving.name)):
-            if self._wanted.get(key) != companion:
-                situation.troubles.append(Trouble("CompanionConflict", f"{what} is declared twice, in different forms"))
-            return key in self._wanted
-        self._wanted[key] = companion
         if kind not in situation.children and kind not in situation.unreadable:
             _look_up(situation, kind)
+        child = situation.children.get(kind, {}).get(companion.name)
+        # A resting group wants every object that it has.
+        is_taken = key in self._wanted or (child is not None and child.group in self._resting)
+        if is_taken or key == (CONFIG_MAP, names.record_name(situation.serving.name)):
+            if self._wanted.get(key) != companion:
+                message = f"{kind.kind} {companion.name} is declared twice, in different forms"
+                situation.troubles.append(Trouble("CompanionConflict", message))
+            return is_taken
+        self._wanted[key] = companion
         if kind in situation.unreadable:
             situation.troubles.append(Trouble("KindUnavailable", situation.unreadable[kind]))
             return False
-        child = situation.children[kind].get(companion.name)
         if child is None:
             if situation.world.schema(Read(kind, owned=True, schema=True)) is None:
                 message = f"the cluster does not serve {kind.api_version} {kind.kind}; install the CRD {kind.resource}"
@@ -104,25 +107,26 @@ class Companions:
             if (body := merged(companion, live)) != live:
                 writes.append(Write("update", companion.kind, child.name, body, child.uid, digest=companion.digest))
                 return
-        self._in_sync[companion.key] = state
+            self._situation.memo.in_sync[companion.key] = state
 
     def prune(self) -> tuple[list[Write], list[Write]]:
         """The deletions of groups' own objects, and of all the others."""
         situation = self._situation
-        situation.memo.in_sync = self._in_sync
         # One object shows under each version of its kind.
         wanted = {(kind.resource, name) for kind, name in self._wanted}
         kinds = {kind for kind, _ in self._wanted} | (situation.old_record.kinds & situation.unreadable.keys())
+        kinds.update(*{group.rest.kinds for group in situation.groups if group.rest})
         of_groups, others = list[Write](), list[Write]()
-        for kind, children in situation.children.items():
-            resource = kind.resource
-            for child in children.values():
+        holdings = situation.holdings
+        for members in (holdings.ungrouped, *map(holdings.groups.get, sorted(holdings.groups.keys() - self._resting))):
+            for kind, child in situation.companions_in(members):
                 report_if_stuck(situation, kind, child)
-                if (resource, child.name) in wanted:
+                if (kind.resource, child.name) in wanted:
                     continue
                 kinds.add(kind)
-                if not child.terminating and (child.group_name, child.role_id) not in self._held:
+                situation.memo.in_sync.pop((kind, child.name), None)
+                if not child.terminating and (child.group, child.role_id) not in self._held:
                     write = Write("delete", kind, child.name, uid=child.uid)
-                    (of_groups if child.group_name and not child.role_id else others).append(write)
+                    (of_groups if child.group is not None and not child.role_id else others).append(write)
         situation.record.kinds = frozenset(kinds)
         return of_groups, others

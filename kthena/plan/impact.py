@@ -1,6 +1,6 @@
 """What an edit would do to a running ModelServing, found by rehearsing it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from kthena.api.names import Label
@@ -11,6 +11,7 @@ from kthena.plan.planner import survey
 from kthena.plan.preview import rehearse, require_reconciled
 from kthena.plan.rehearsal import Rehearsal
 from kthena.plan.situation import Situation
+from kthena.plugins.cluster import Source
 from kthena.plugins.registry import Registry
 from kthena.render.identity import applied_plugins
 from kthena.render.meaning import template_meaning
@@ -45,9 +46,7 @@ class Impact:
     stages: list[str]
 
 
-def impact(
-    old: Object, new: Object, registry: Registry, old_others: Sequence[Object], new_others: Sequence[Object]
-) -> Impact:
+def impact(old: Object, new: Object, registry: Registry, old_others: Source, new_others: Source) -> Impact:
     rehearsal = rehearse(old, registry, old_others)
     before, old_uids = _look(rehearsal), {pod.name: pod.uid for pod in rehearsal.world.pods()}
     old_pods = {name: body for (kind, name), body in rehearsal.created.items() if kind == POD}

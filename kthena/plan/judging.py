@@ -5,13 +5,15 @@ from collections import Counter
 from kthena.plan import fleet
 from kthena.plan.pods import PodView
 from kthena.plan.record import Teardown
+from kthena.plan.resting import rouse
 from kthena.plan.situation import Situation
 from kthena.plan.units import Group, Replica
 
 
 def judge(situation: Situation) -> None:
     fleet.protect(situation.groups, 0 if situation.by_role else situation.budget.partition)
-    for group in situation.groups:
+    rouse(situation.groups)
+    for group in situation.active:
         judge_group(situation, group)
     behind = [_old_revision(situation, group) for group in situation.staying if not group.current]
     previous = situation.old_status.get("currentRevision")
@@ -47,7 +49,7 @@ def judge_group(situation: Situation, group: Group) -> None:
 
 
 def judge_availability(group: Group) -> None:
-    standing = group.teardown is None
+    standing, group.rest = group.teardown is None, None
     ready, available, present = Counter[str](), Counter[str](), Counter[str]()
     for replica in group.replicas:
         ready[replica.role] += replica.ready

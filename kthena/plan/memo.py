@@ -4,11 +4,14 @@ All of it is a cache or a hint. Starting again from an empty memo costs time, an
 event; it breaks no budget and restarts no pod.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 from kthena.plan.pods import Trouble
+from kthena.plan.record import Record
+from kthena.plan.units import Group
 from kthena.plugins.builder import ChainBuilder
 from kthena.plugins.cluster import Cluster, Read, Reads, Source
 from kthena.plugins.registry import Registry
@@ -27,16 +30,37 @@ class Outcome:
     failures: int = 0
 
 
+class Result(NamedTuple):
+    """A value, and all that it was computed from."""
+
+    inputs: object
+    reads: Reads
+    value: Any
+
+
+@dataclass(slots=True)
+class GroupMemo:
+    rendered: Result | None = None
+    replica_states: dict[tuple[str, int], str] = field(default_factory=dict)
+    """What the last event said of each."""
+    resting: Group | None = None
+
+
 class Memo:
     def __init__(self, registry: Registry) -> None:
         self.builder = ChainBuilder(registry)
-        self.results: dict[Hashable, tuple[object, Reads, Any]] = {}
+        self.results: dict[Hashable, Result] = {}
+        self.groups: defaultdict[int, GroupMemo] = defaultdict(GroupMemo)
+        # What every resting group was judged under.
+        self.terms: object = None
+        self.resting_reads: Reads = {}
+        # The record as last written, which saves decoding it when it comes back.
+        self.record: tuple[str, Record] | None = None
         self.outcomes: dict[tuple[str, str], Outcome] = {}
         self.dry_runs: dict[Hashable, Outcome] = {}
         # The digest and resourceVersion at which a companion last needed no write. It also stops a fight with a
         # server that rewrites what we send.
         self.in_sync: dict[Key, tuple[str, str]] = {}
-        self.replica_states: dict[tuple[int, str, int], str] = {}
         self.warned: set[Trouble] | None = None
 
 
@@ -45,7 +69,7 @@ class Recall:
 
     def __init__(self, memo: Memo, source: Source, namespace: str) -> None:
         self._memo, self._source, self._namespace = memo, source, namespace
-        self._kept: dict[Hashable, tuple[object, Reads, Any]] = {}
+        self._kept: dict[Hashable, Result] = {}
         self.reads: Reads = {}
 
     def cluster(self) -> Cluster:
@@ -54,20 +78,22 @@ class Recall:
     def cached(
         self, key: Hashable, inputs: object, compute: Callable[[Cluster], _T], keep: Callable[[_T], bool] | None = None
     ) -> _T:
-        """The result of `compute`, reused while the inputs and whatever it read from the cluster stay the same."""
-        found = self._kept.get(key) or self._memo.results.get(key)
-        if found is None or found[0] != inputs or any(self._version(read) != seen for read, seen in found[1].items()):
-            reads: Reads = {}
-            found = (inputs, reads, compute(Cluster(self._source, self._namespace, reads)))
-            self.reads.update(reads)
-        result: _T = found[2]
-        if keep is None or keep(result):
+        found = self.refreshed(self._kept.get(key) or self._memo.results.get(key), inputs, compute)
+        value: _T = found.value
+        if keep is None or keep(value):
             self._kept[key] = found
-        return result
+        return value
 
-    def forget(self, key: Hashable) -> None:
-        self._kept.pop(key, None)
-        self._memo.results.pop(key, None)
+    def refreshed(self, found: Result | None, inputs: object, compute: Callable[[Cluster], object]) -> Result:
+        """The same result while the inputs and whatever it read from the cluster stay the same, or else a new one."""
+        if found is None or found.inputs != inputs or not self.still_holds(found.reads):
+            reads: Reads = {}
+            found = Result(inputs, reads, compute(Cluster(self._source, self._namespace, reads)))
+            self.reads.update(reads)
+        return found
+
+    def still_holds(self, reads: Reads) -> bool:
+        return all(self._version(read) == seen for read, seen in reads.items())
 
     def finish(self, *, keep_unused: bool) -> None:
         self._memo.results = self._memo.results | self._kept if keep_unused else self._kept

@@ -1,7 +1,9 @@
 """The planner's input: one ModelServing and the objects that it owns."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import count
 from typing import Protocol
 
 import orjson
@@ -26,7 +28,7 @@ class ObjectView:
     owner_uid: str | None
     serving_name: str
     owner_namespace: str
-    group_name: str | None
+    group: int | None
     role_id: str | None
     deadline: float | None
     packed: bytes
@@ -44,20 +46,68 @@ class ObjectView:
 def view_object(obj: Object) -> ObjectView:
     metadata = obj["metadata"]
     labels = metadata.get("labels") or {}
-    namespace = metadata.get("namespace", "")
+    namespace, serving_name = sys.intern(metadata.get("namespace", "")), sys.intern(labels.get(Label.NAME, ""))
     return ObjectView(
         name=metadata["name"],
         namespace=namespace,
         uid=metadata["uid"],
         resource_version=metadata["resourceVersion"],
         owner_uid=controller_uid(obj) if namespace else labels.get(names.OWNER_UID),
-        serving_name=labels.get(Label.NAME, ""),
+        serving_name=serving_name,
         owner_namespace=namespace or labels.get(names.OWNER_NAMESPACE, ""),
-        group_name=labels.get(Label.GROUP_NAME),
+        group=names.parse_group_name(serving_name, labels.get(Label.GROUP_NAME, "")),
         role_id=labels.get(Label.ROLE_ID),
         deadline=parse_time(metadata.get("deletionTimestamp")),
         packed=pack(obj),
     )
+
+
+@dataclass(slots=True)
+class Members:
+    """What one group has in the cluster."""
+
+    pods: dict[str, PodView] = field(default_factory=dict)
+    companions: dict[tuple[Kind, str], ObjectView] = field(default_factory=dict)
+    stamp: int = 0
+    """New with every change, and never 0."""
+
+
+class Holdings:
+    """The objects that one ModelServing owns, by kind and by group."""
+
+    _stamps = count(1)
+
+    def __init__(self) -> None:
+        self.pods: dict[str, PodView] = {}
+        self.objects: dict[Kind, dict[str, ObjectView]] = {}
+        self.groups: dict[int, Members] = {}
+        self.ungrouped = Members()
+
+    def __bool__(self) -> bool:
+        return bool(self.pods) or any(self.objects.values())
+
+    def add(self, kind: Kind, view: PodView | ObjectView) -> None:
+        members = self._members(view)
+        if isinstance(view, PodView):
+            self.pods[view.name] = members.pods[view.name] = view
+        else:
+            self.objects.setdefault(kind, {})[view.name] = members.companions[kind, view.name] = view
+
+    def remove(self, kind: Kind, view: PodView | ObjectView) -> None:
+        members = self._members(view)
+        if isinstance(view, PodView):
+            del self.pods[view.name], members.pods[view.name]
+        else:
+            del self.objects[kind][view.name], members.companions[kind, view.name]
+        if view.group is not None and not (members.pods or members.companions):
+            del self.groups[view.group]
+
+    def _members(self, view: PodView | ObjectView) -> Members:
+        if view.group is not None and view.group not in self.groups:
+            self.groups[view.group] = Members()
+        members = self.ungrouped if view.group is None else self.groups[view.group]
+        members.stamp = next(self._stamps)
+        return members
 
 
 class World(Source, Protocol):
@@ -66,8 +116,8 @@ class World(Source, Protocol):
     def children(self, kind: Kind) -> Mapping[str, ObjectView]:
         """The objects of a kind that it owns, by name. Raises `UnreadableError` when they cannot be watched."""
 
-    def pods(self) -> Sequence[PodView]:
-        """The pods that it owns."""
+    def holdings(self) -> Holdings:
+        """Its pods, and its objects of the kinds that have been asked for."""
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from kthena.api.names import Label
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION
 from kthena.k8s.objects import Object
 from kthena.plan import record as records
-from kthena.plan import rollout, scaling, teardown
+from kthena.plan import resting, rollout, scaling, teardown
 from kthena.plan.actions import Plan, Write
 from kthena.plan.catalog import Catalog
 from kthena.plan.companions import find_children
-from kthena.plan.judging import judge
+from kthena.plan.judging import judge, judge_group
 from kthena.plan.memo import Memo, Recall
 from kthena.plan.observed import ObjectView, Observed
 from kthena.plan.record import Record, Teardown
@@ -23,7 +23,6 @@ from kthena.plan.recovery import recover
 from kthena.plan.situation import Situation
 from kthena.plan.status import Report, groups_by_state, replica_events
 from kthena.plan.steering import steer
-from kthena.plan.units import assemble
 from kthena.plan.writes import plan_writes
 from kthena.render.blueprint import owner_reference
 from kthena.render.live import read_live
@@ -56,12 +55,15 @@ def survey(observed: Observed, memo: Memo, now: float) -> Situation:
         keep=lambda result: not result.hook_errors,
     )
     stored = _record_object(observed)
-    old = stored and recall.cached("record", stored.resource_version, lambda _: records.decode(stored.body))
+    old = stored and recall.cached("record", stored.resource_version, lambda _: _decoded(stored.body, memo))
     old = old or Record()
-    status, pods = raw.get("status") or {}, world.pods()
-    catalog = Catalog(live, status, world.children(CONTROLLER_REVISION), pods, old, memo.builder, recall)
-    groups = assemble(old, pods, {label: revision.number for label, revision in catalog.revisions.items()})
-    situation = Situation(now, live, status, world, memo, recall, catalog, old, replace(old), groups)
+    status, holdings = raw.get("status") or {}, world.holdings()
+    revisions = world.children(CONTROLLER_REVISION)
+    catalog = Catalog(live, status, revisions, holdings.pods.values(), old, memo.builder, recall)
+    situation = Situation(now, live, status, world, memo, recall, catalog, old, replace(old), holdings)
+    terms = (catalog.terms, old.routed, situation.restart_times)
+    numbers = {label: revision.number for label, revision in catalog.revisions.items()}
+    situation.groups = list(resting.groups(terms, old, holdings, numbers, memo, recall))
     situation.plan.hook_errors += [*live.hook_errors, *catalog.hook_errors]
     judge(situation)
     if teardown.reconsider(situation):
@@ -72,9 +74,11 @@ def survey(observed: Observed, memo: Memo, now: float) -> Situation:
 
 
 def _decide(situation: Situation) -> None:
-    if situation.refusal and situation.by_role:
-        # The roles that a group wants depend on whether the rollout may go on.
-        judge(situation)
+    situation.found = {group: (resting.stance(group), group.record()) for group in situation.active}
+    if situation.refusal:
+        # What a group wants depends on whether the rollout may go on.
+        for group in situation.groups:
+            judge_group(situation, group)
     find_children(situation)
     rollout.promote(situation)
     teardown.finish(situation)
@@ -87,7 +91,8 @@ def _decide(situation: Situation) -> None:
     elif situation.valid:
         _scale_and_roll(situation)
     # Last, so that a failing unit which is due for an update is not first rebuilt as it was.
-    for group in situation.groups:
+    resting.rouse(situation.groups)
+    for group in situation.active:
         if group.teardown is None:
             recover(situation, group)
 
@@ -97,7 +102,7 @@ def _scale_and_roll(situation: Situation) -> None:
     steered = steer(situation)
     if not steered:
         scaling.scale_groups(situation)
-    for group in situation.groups:
+    for group in situation.active:
         if group.teardown is None:
             scaling.scale_roles(situation, group)
             if situation.may_roll:
@@ -109,20 +114,20 @@ def _scale_and_roll(situation: Situation) -> None:
 def _act(situation: Situation, observed: Observed) -> None:
     result, catalog, record = situation.plan, situation.catalog, situation.record
     result.steps = plan_writes(situation)
-    result.report = Report(situation)
+    summaries = {group.ordinal: group.summary() for group in situation.groups}
+    result.report = Report(situation, summaries.values())
     result.events += replica_events(situation)
     result.groups = groups_by_state(situation)
     memo = situation.memo
     memo.outcomes = {key: outcome for key, outcome in memo.outcomes.items() if key in situation.wanted_outcomes}
 
-    in_use = {unit.revision for group in situation.groups for unit in (group, *group.replicas)}
-    in_use |= {pod.revision for group in situation.groups for pod in group.pods if pod.revision}
+    in_use = set[str]().union(*{summary.revisions for summary in summaries.values()})
     record.update, record.digest, record.invalid = catalog.update, catalog.digest, not situation.valid
     record.annotations = records.annotations_digest(situation.serving.metadata.annotations)
-    record.verdicts = {label: verdicts for label, verdicts in catalog.verdicts.items() if label in in_use}
+    record.verdicts = catalog.verdicts(in_use)
     stored_roles = {role for revision in catalog.revisions.values() if revision.data for role in revision.data.roles}
     record.counts = {role: count for role, count in catalog.counts.items() if role in stored_roles}
-    record.groups = {group.ordinal: group.record() for group in situation.groups}
+    record.groups = {ordinal: summary.record for ordinal, summary in summaries.items()}
     result.memory = list(catalog.writes)
     # A spec that was never valid has nothing to remember, and perhaps a name that no child can carry.
     if record != situation.old_record and (record.update or record.groups):
@@ -137,6 +142,19 @@ def _act(situation: Situation, observed: Observed) -> None:
     }
     result.steps.append(catalog.prune(in_use.union(record.steering.get("keep", ()))))
 
+    # These do not say which group they are about.
+    if not (result.hook_errors or catalog.troubles or situation.refusal):
+        for group, kinds in situation.idle.items():
+            # One that this plan has changed is not yet known to stay as it is.
+            if situation.found.get(group) == (resting.stance(group), summaries[group.ordinal].record):
+                resting.put_to_rest(group, summaries[group.ordinal], kinds, situation.holdings, memo)
+
+
+def _decoded(config_map: Object, memo: Memo) -> Record | None:
+    if memo.record and memo.record[0] == (config_map.get("data") or {}).get(records.DATA_KEY):
+        return memo.record[1]
+    return records.decode(config_map)
+
 
 def _record_object(observed: Observed) -> ObjectView | None:
     return observed.world.children(CONFIG_MAP).get(names.record_name(observed.serving["metadata"]["name"]))
@@ -145,6 +163,7 @@ def _record_object(observed: Observed) -> ObjectView | None:
 def _record_write(situation: Situation, stored: ObjectView | None) -> Write:
     serving, data = situation.serving, {records.DATA_KEY: records.encode(situation.record)}
     name = names.record_name(serving.name)
+    situation.memo.record = data[records.DATA_KEY], situation.record
     if stored is not None:
         # The body has the resourceVersion that we read, so a controller that has missed a write cannot act.
         return Write("update", CONFIG_MAP, name, stored.body | {"data": data}, stored.uid)

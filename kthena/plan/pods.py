@@ -62,6 +62,10 @@ class PodView:
     packed: bytes
 
     @property
+    def group(self) -> int | None:
+        return self.place[0] if self.place else None
+
+    @property
     def terminating(self) -> bool:
         return self.deadline is not None
 

@@ -1,7 +1,7 @@
 """What the controller would make of a manifest, worked out with no cluster."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ from kthena.api import names
 from kthena.api.parsing import spelling_problems
 from kthena.api.pod_schema import pod_spec_problems
 from kthena.api.problems import Problem, UserError
-from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD, Kind
+from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
 from kthena.k8s.objects import Object, clone, differences, find_condition, format_path
 from kthena.plan.memo import Memo
 from kthena.plan.observed import Observed
@@ -17,7 +17,7 @@ from kthena.plan.planner import survey
 from kthena.plan.rehearsal import Rehearsal
 from kthena.plugins.builder import ChainBuilder
 from kthena.plugins.chain import Chain
-from kthena.plugins.cluster import Cluster, Source, StaticSource
+from kthena.plugins.cluster import Cluster, Source
 from kthena.plugins.registry import Registry
 from kthena.render.live import read_live
 
@@ -37,12 +37,10 @@ def check(manifest: Object, registry: Registry, source: Source, *, spelling: boo
     return list(dict.fromkeys([*misspelt, *(problem for problem in live.problems if problem.message not in crashes)]))
 
 
-def rehearse(
-    manifest: Object, registry: Registry, others: Iterable[Object] = (), absent: Iterable[Kind] = ()
-) -> Rehearsal:
+def rehearse(manifest: Object, registry: Registry, outside: Source) -> Rehearsal:
     """Brings the ModelServing up in memory. Raises `UserError` for whatever would stop the controller."""
     rehearsal = Rehearsal(registry, time.time())
-    rehearsal.apply(manifest, others, absent)
+    rehearsal.apply(manifest, outside)
     rehearsal.settle()
     require_reconciled(rehearsal)
     return rehearsal
@@ -54,16 +52,14 @@ def require_reconciled(rehearsal: Rehearsal) -> None:
         raise UserError(reconciled["message"])
 
 
-def check_fully(
-    manifest: Object, registry: Registry, others: Sequence[Object], absent: Iterable[Kind] = ()
-) -> list[Problem]:
+def check_fully(manifest: Object, registry: Registry, outside: Source) -> list[Problem]:
     """`check`, and then the hooks that run only once there is a group."""
-    if problems := check(manifest, registry, StaticSource(others, absent)):
+    if problems := check(manifest, registry, outside):
         return problems
     small = clone(manifest)
     small["spec"]["replicas"] = min(_replicas(manifest), 8)
     try:
-        rehearsal = rehearse(small, registry, others, absent)
+        rehearsal = rehearse(small, registry, outside)
     except UserError as error:
         return [Problem("spec.plugins", line) for line in str(error).splitlines()]
     faults = {

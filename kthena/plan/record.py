@@ -7,6 +7,7 @@ lost it is rebuilt from them. Units in the same state share one entry, so it sta
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import orjson
@@ -156,8 +157,11 @@ def _teardown(stored: Object) -> Teardown | None:
 def _runs(units: list[tuple[int, _T]], encode_unit: Callable[[_T], Object]) -> list[Object]:
     """One entry for each state, with its ordinals as `[first, last]` ranges."""
     ranges: dict[_T, list[list[int]]] = {}
-    for ordinal, state in sorted(units, key=lambda pair: pair[0]):
-        runs = ranges.setdefault(state, [])
+    previous, runs = None, list[list[int]]()
+    for ordinal, state in sorted(units, key=itemgetter(0)):
+        # Comparing is much quicker than hashing, and neighbours are mostly alike.
+        if state != previous:
+            previous, runs = state, ranges.setdefault(state, [])
         if runs and runs[-1][1] == ordinal - 1:
             runs[-1][1] = ordinal
         else:

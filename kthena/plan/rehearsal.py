@@ -3,7 +3,8 @@
 This is how the offline commands know what the controller would do.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 
 from kthena.api.problems import UserError
@@ -12,10 +13,10 @@ from kthena.k8s.objects import Object, clone, merge_patch
 from kthena.k8s.times import format_time
 from kthena.plan.actions import Plan, Write
 from kthena.plan.memo import Memo, Outcome
-from kthena.plan.observed import ObjectView, Observed, view_object
+from kthena.plan.observed import Holdings, ObjectView, Observed, view_object
 from kthena.plan.planner import plan
 from kthena.plan.pods import PodView, view_pod
-from kthena.plugins.cluster import Read, StaticSource
+from kthena.plugins.cluster import Read, Source, StaticSource
 from kthena.plugins.registry import Registry
 from kthena.plugins.steering import Check
 
@@ -26,49 +27,55 @@ _DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments")
 _SET_BY_SERVER = ("uid", "resourceVersion", "creationTimestamp")
 
 
-class Snapshot(StaticSource):
-    """A `World` over plain objects: those of one ModelServing, and others for plugins to read."""
+class Snapshot:
+    """A `World` of one ModelServing's own objects, set in a `Source` of everyone else's."""
 
-    def __init__(self, others: Iterable[Object] = (), absent: Iterable[Kind] = ()) -> None:
-        super().__init__(others, absent)
-        self.owned: dict[Kind, dict[str, ObjectView]] = {}
-        self.pod_views: dict[str, PodView] = {}
-        self._changes: dict[Kind, int] = {}
+    def __init__(self, outside: Source, owned: Holdings | None = None) -> None:
+        self._outside, self._owned = outside, Holdings() if owned is None else owned
+        self.controller_namespace = outside.controller_namespace
+        self._changes = Counter[Kind]()
 
     def put(self, kind: Kind, obj: Object) -> None:
-        self._changes[kind] = self._changes.get(kind, 0) + 1
-        if kind == POD:
-            self.pod_views[obj["metadata"]["name"]] = view_pod(obj)
-        else:
-            self.owned.setdefault(kind, {})[obj["metadata"]["name"]] = view_object(obj)
+        if obj["metadata"]["name"] in self._views(kind):
+            self.remove(kind, obj["metadata"]["name"])
+        self._changes[kind] += 1
+        self._owned.add(kind, view_pod(obj) if kind == POD else view_object(obj))
 
     def remove(self, kind: Kind, name: str) -> None:
-        self._changes[kind] = self._changes.get(kind, 0) + 1
-        del (self.pod_views if kind == POD else self.owned[kind])[name]
+        self._changes[kind] += 1
+        self._owned.remove(kind, self._views(kind)[name])
 
     def body(self, kind: Kind, name: str) -> Object:
-        return (self.pod_views[name] if kind == POD else self.owned[kind][name]).body
-
-    def children(self, kind: Kind) -> Mapping[str, ObjectView]:
-        return self.owned.get(kind, {})
+        return self._views(kind)[name].body
 
     def pods(self) -> Sequence[PodView]:
-        return list(self.pod_views.values())
+        return list(self._owned.pods.values())
+
+    def children(self, kind: Kind) -> Mapping[str, ObjectView]:
+        return self._owned.objects.get(kind, {})
+
+    def holdings(self) -> Holdings:
+        return self._owned
 
     def objects(self, read: Read) -> list[Object]:
-        given = super().objects(read)
+        given, own = self._outside.objects(read), self._views(read.kind)
         named = {obj["metadata"]["name"] for obj in given}
-        own = self.pod_views if read.kind == POD else self.children(read.kind)
-        wanted = own if read.name is None else own.keys() & {read.name}
+        wanted = own if read.name is None else [read.name] * (read.name in own)
         return given + [own[name].body for name in wanted if name not in named]
 
+    def schema(self, read: Read) -> Object | None:
+        return self._outside.schema(read)
+
     def version(self, read: Read) -> object:
-        return id(self), 0 if read.schema else self._changes.get(read.kind, 0)
+        return self._outside, 0 if read.schema else self._changes[read.kind]
+
+    def _views(self, kind: Kind) -> Mapping[str, PodView] | Mapping[str, ObjectView]:
+        return self._owned.pods if kind == POD else self.children(kind)
 
 
 class Rehearsal:
     def __init__(self, registry: Registry, now: float) -> None:
-        self.world = Snapshot()
+        self.world = Snapshot(StaticSource())
         self.memo = Memo(registry)
         self.now = now
         self.serving: Object = {}
@@ -76,10 +83,8 @@ class Rehearsal:
         """The objects that exist, as they were sent: pods when created, the rest when last written."""
         self._versions = count(1)
 
-    def apply(self, manifest: Object, others: Iterable[Object] = (), absent: Iterable[Kind] = ()) -> None:
-        world = Snapshot(others, absent)
-        world.owned, world.pod_views = self.world.owned, self.world.pod_views
-        self.world = world
+    def apply(self, manifest: Object, outside: Source | None = None) -> None:
+        self.world = Snapshot(outside or StaticSource(), self.world.holdings())
         generation = self.serving.get("metadata", {}).get("generation", 0) + 1
         metadata = {"namespace": "default", **manifest["metadata"], "uid": PLACEHOLDER_UID, "generation": generation}
         metadata.pop("deletionTimestamp", None)

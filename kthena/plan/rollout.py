@@ -19,7 +19,7 @@ RETRY_DRY_RUN_SECONDS = 30
 
 
 def has_work(situation: Situation, group: Group) -> bool:
-    if group.protected or group.leaving:
+    if group.protected or group.leaving or (group.rest and not group.outdated):
         return False
     if not situation.by_role:
         return group.outdated or any(replica.teardown is Teardown.UPDATE for replica in group.replicas)
@@ -66,7 +66,7 @@ def _declared_accounts(situation: Situation) -> Iterator[str]:
 def promote(situation: Situation) -> None:
     """Moves to the update revision the groups whose pods it would make anyway. No pod is touched."""
     update = situation.catalog.data(situation.update)
-    for group in situation.groups if situation.may_update and update else ():
+    for group in situation.active if situation.may_update and update else ():
         if group.revision == situation.update or group.teardown is Teardown.UPDATE:
             continue
         kept = [

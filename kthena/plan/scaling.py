@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import TypeVar
 
 from kthena.plan import fleet
+from kthena.plan.actions import MAX_CREATES
 from kthena.plan.judging import can_render, judge_group
 from kthena.plan.record import Teardown
 from kthena.plan.situation import Situation
@@ -18,9 +20,18 @@ def scale_groups(situation: Situation) -> None:
     budget = situation.budget
     for group in expendable_groups(situation, fleet.regular(situation.groups), budget.desired):
         group.tear_down(Teardown.REMOVE)
+    # Groups join as fast as their pods can be made, so that a large bring-up is not planned over and over.
+    room = MAX_CREATES - sum(_unmade(group) for group in situation.active if group.teardown is None)
     for ordinal in fleet.grow(situation.groups, budget.desired):
+        if room <= 0:
+            break
         add_group(situation, ordinal, revision_for_new_group(situation, ordinal))
+        room -= max(1, _unmade(situation.groups[-1]))
     put_in_order(situation)
+
+
+def _unmade(group: Group) -> int:
+    return sum(len(replica.missing) for replica in group.replicas if not replica.whole)
 
 
 def revision_for_new_group(situation: Situation, ordinal: int) -> str:
@@ -44,7 +55,7 @@ def add_group(situation: Situation, ordinal: int, revision: str, *, surge: bool 
 
 
 def put_in_order(situation: Situation) -> None:
-    situation.groups.sort(key=lambda group: group.ordinal)
+    situation.groups.sort(key=attrgetter("ordinal"))
     fleet.protect(situation.groups, 0 if situation.by_role else situation.budget.partition)
 
 

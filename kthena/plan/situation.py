@@ -1,6 +1,6 @@
 """Everything that one plan knows and has decided so far. Each stage of the planner reads it and adds to it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -13,9 +13,10 @@ from kthena.k8s.times import parse_time
 from kthena.plan.actions import HookCall, Plan
 from kthena.plan.catalog import Catalog
 from kthena.plan.memo import Memo, Recall
-from kthena.plan.observed import ObjectView, World
+from kthena.plan.observed import Holdings, Members, ObjectView, World
 from kthena.plan.pods import PodView, Trouble
 from kthena.plan.record import Record
+from kthena.plan.resting import rouse
 from kthena.plan.units import Group
 from kthena.plugins.cluster import Read
 from kthena.plugins.contexts import GroupState, ServingContext
@@ -36,7 +37,8 @@ class Situation:
     catalog: Catalog
     old_record: Record
     record: Record
-    groups: list[Group]
+    holdings: Holdings
+    groups: list[Group] = field(default_factory=list)
     plan: Plan = field(default_factory=Plan)
     children: dict[Kind, Mapping[str, ObjectView]] = field(default_factory=dict)
     unreadable: dict[Kind, str] = field(default_factory=dict)
@@ -48,6 +50,10 @@ class Situation:
     """To be deleted by themselves, without their unit."""
     troubles: list[Trouble] = field(default_factory=list)
     conditions: list[Condition] = field(default_factory=list)
+    found: dict[Group, object] = field(default_factory=dict)
+    """The active groups as they were before anything was decided."""
+    idle: dict[Group, frozenset[Kind]] = field(default_factory=dict)
+    """Active groups that need nothing, with the kinds of their companions."""
     wanted_outcomes: set[tuple[str, str]] = field(default_factory=set)
 
     @property
@@ -114,6 +120,20 @@ class Situation:
     def staying(self) -> list[Group]:
         return [group for group in self.groups if not group.leaving]
 
+    @property
+    def active(self) -> list[Group]:
+        """The groups that are not resting."""
+        return [group for group in self.groups if group.rest is None]
+
+    @property
+    def revisions_in_use(self) -> set[str]:
+        return set[str]().union(*{group.revisions for group in self.groups})
+
+    def companions_in(self, members: Members | None) -> Iterator[tuple[Kind, ObjectView]]:
+        for (kind, name), child in members.companions.items() if members else ():
+            if name in self.children.get(kind, ()):
+                yield kind, child
+
     def group_name(self, group: Group) -> str:
         return names.group_name(self.serving.name, group.ordinal)
 
@@ -139,23 +159,27 @@ class Situation:
                 self.world.version(Read(kind))
             self.plan.calls.append(call)
 
-    def serving_context(self) -> ServingContext:
-        states = tuple(
-            GroupState(
-                name=self.group_name(group),
-                index=group.ordinal,
-                revision=group.revision,
-                size=sum(replica.size for replica in group.staying),
-                available=group.available,
-                serving=group.available and not group.draining,
-                draining=group.draining and group.teardown is None,
-                terminating=group.teardown is not None,
-                leaving=group.leaving,
-                protected=group.protected,
-                cause=None if group.available or (cause := group.cause) is None else str(cause),
-            )
-            for group in self.groups
+    def _state(self, group: Group) -> GroupState:
+        state = (group.rest and group.rest.state) or GroupState(
+            name=self.group_name(group),
+            index=group.ordinal,
+            revision=group.revision,
+            size=sum(replica.size for replica in group.staying),
+            available=group.available,
+            serving=group.available and not group.draining,
+            draining=group.draining and group.teardown is None,
+            terminating=group.teardown is not None,
+            leaving=group.leaving,
+            protected=group.protected,
+            cause=None if group.available or (cause := group.cause) is None else str(cause),
         )
+        if group.rest:
+            group.rest.state = state
+        return state
+
+    def serving_context(self) -> ServingContext:
+        rouse(self.groups)
+        states = tuple(map(self._state, self.groups))
         base = self.live.context(self.recall.cluster())
         steered = bool(self.live.chain.implementing("steer_rollout"))
         revisions = {

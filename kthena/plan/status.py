@@ -1,7 +1,8 @@
 """The status and the events: what the plan found, for people and for autoscalers."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import chain
 
 from kthena.api import names
 from kthena.api.names import Label
@@ -21,6 +22,7 @@ from kthena.plan.conditions import (
 from kthena.plan.pods import Trouble
 from kthena.plan.rollout import has_work
 from kthena.plan.situation import Situation
+from kthena.plan.units import Summary
 from kthena.plugins import checks
 from kthena.plugins.links import HookError
 from kthena.plugins.results import Condition
@@ -43,15 +45,11 @@ _RESERVED = frozenset(
 class Report:
     """Gathers what it needs while planning, and is finished once the writes have been tried."""
 
-    def __init__(self, situation: Situation) -> None:
+    def __init__(self, situation: Situation, summaries: Collection[Summary]) -> None:
         self._situation = situation
-        standing = [group for group in situation.groups if group.teardown is None]
-        self._standing = standing
-        self._causes = [
-            cause for group in standing for each in group.replicas if not each.ready and each.teardown is None
-            for cause in each.causes
-        ]  # fmt: skip
-        self._available = Counter(each.role for group in standing for each in group.replicas if each.available)
+        self._standing = [group for group in situation.groups if group.teardown is None]
+        self._causes = list(chain.from_iterable(each.causes for each in summaries))
+        self._available = Counter(chain.from_iterable(each.available for each in summaries))
         self._track_progress()
         self._plugin_conditions = by_type([*situation.conditions, *self._ask_plugins()])
         situation.record.parents = {each.type: each.parent for each in self._plugin_conditions if each.parent}
@@ -209,7 +207,7 @@ class Report:
             return Condition(name, True, parent="WorkloadsReady")
         causes = (
             each.cause
-            for group in self._standing
+            for group in (self._standing if self._causes else ())
             for each in group.of_role(role)
             if not each.ready and not each.leaving
         )
@@ -246,21 +244,15 @@ def groups_by_state(situation: Situation) -> dict[str, int]:
 
 def replica_events(situation: Situation) -> list[Event]:
     """Upstream's three events, one for each change in a role replica's state."""
-    before, states, events = situation.memo.replica_states, {}, []
-    for group in situation.groups:
+    events = []
+    for group in situation.active:
+        remembered, states = situation.memo.groups[group.ordinal], {}
         for replica in group.replicas:
-            key = (group.ordinal, replica.role, replica.ordinal)
-            going = group.teardown or replica.teardown
+            key, going = (replica.role, replica.ordinal), group.teardown or replica.teardown
             state = states[key] = "Deleting" if going else "Running" if replica.available else "Creating"
             # A replica that is seen for the first time is news only if it is about to be made.
-            if state != before.get(key, state if replica.pods else None) and group.teardown is None:
-                who = f"{replica.role}/{names.role_id(replica.role, replica.ordinal)}"
-                events.append(
-                    Event(
-                        "Normal",
-                        f"Role{state}",
-                        f"Role {who} in ServingGroup {situation.group_name(group)} is now {state}",
-                    )
-                )
-    situation.memo.replica_states = states
+            if state != remembered.replica_states.get(key, state if replica.pods else None) and group.teardown is None:
+                who = f"{replica.role}/{names.role_id(*key)} in ServingGroup {situation.group_name(group)}"
+                events.append(Event("Normal", f"Role{state}", f"Role {who} is now {state}"))
+        remembered.replica_states = states
     return events

@@ -14,7 +14,7 @@ def reconsider(situation: Situation) -> bool:
     The controller may have stopped right after recording it, and what the budget allowed then it may not allow now.
     """
     untouched: list[Unit] = []
-    for group in situation.groups:
+    for group in situation.active:
         untouched += [replica for replica in group.replicas if replica.teardown and replica.intact]
         members = (
             [replica for replica in group.replicas if not replica.leaving or replica.intact] if group.teardown else []
@@ -28,25 +28,19 @@ def reconsider(situation: Situation) -> bool:
 
 def finish(situation: Situation) -> None:
     """Drops or restarts the units whose pods and companions are all gone."""
-    remains = {
-        (child.group_name, child.role_id) for children in situation.children.values() for child in children.values()
-    }
-    group_remains = {group_name for group_name, _ in remains}
-    for group in list(situation.groups):
-        name = situation.group_name(group)
+    for group in situation.active:
+        remains = {child.role_id for _, child in situation.companions_in(situation.holdings.groups.get(group.ordinal))}
         if group.teardown is None:
             gone = [
                 replica
                 for replica in group.replicas
-                if replica.teardown
-                and not replica.pods
-                and (name, names.role_id(replica.role, replica.ordinal)) not in remains
+                if replica.teardown and not replica.pods and names.role_id(replica.role, replica.ordinal) not in remains
             ]
             for replica in gone:
                 _finish_replica(situation, group, replica)
             if gone:
                 judge_group(situation, group)
-        elif name not in group_remains and not any(group.pods):
+        elif not remains and not any(group.pods):
             _finish_group(situation, group)
     fleet.protect(situation.groups, 0 if situation.by_role else situation.budget.partition)
 

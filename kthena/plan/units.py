@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from kthena.k8s.kinds import Kind
 from kthena.plan.pods import PodView, Trouble
-from kthena.plan.record import GroupRecord, Health, Record, ReplicaRecord, Teardown
+from kthena.plan.record import GroupRecord, Health, ReplicaRecord, Teardown
+from kthena.plugins.contexts import GroupState
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -73,8 +76,32 @@ class Replica(Unit):
         return ReplicaRecord(self.role, self.revision, self.whole, self.surge, self.teardown, self.health)
 
 
+class Summary(NamedTuple):
+    """What the status and the record need from a group's replicas."""
+
+    record: GroupRecord
+    revisions: frozenset[str]
+    available: tuple[str, ...]
+    """The role of each available replica."""
+    causes: tuple[Trouble, ...]
+
+
+@dataclass(slots=True)
+class Rest:
+    """What a resting group was judged by, and what was worked out for it."""
+
+    stamp: int
+    stance: object
+    summary: Summary
+    kinds: frozenset[Kind]
+    """Of its companions."""
+    state: GroupState | None = None
+
+
 @dataclass(slots=True, eq=False, kw_only=True)
 class Group(Unit):
+    rest: Rest | None = None
+    """Set while plans may pass it over. Its replicas must then be left as they are."""
     replicas: list[Replica] = field(default_factory=list)
     drained_at: float | None = None
     wanted: dict[str, int] = field(default_factory=dict)
@@ -95,28 +122,35 @@ class Group(Unit):
     def cause(self) -> Trouble | None:
         return next((cause for replica in self.staying if (cause := replica.cause)), None)
 
+    @property
+    def revisions(self) -> frozenset[str]:
+        """Every revision that it or its pods name."""
+        if self.rest:
+            return self.rest.summary.revisions
+        labelled = (pod.revision for pod in self.pods if pod.revision)
+        return frozenset((self.revision, *(replica.revision for replica in self.replicas), *labelled))
+
+    def summary(self) -> Summary:
+        if self.rest:
+            return self.rest.summary
+        standing = [] if self.teardown else [replica for replica in self.replicas if replica.teardown is None]
+        available = tuple(replica.role for replica in standing if replica.available)
+        causes = tuple(cause for replica in standing if not replica.ready for cause in replica.causes)
+        return Summary(self.record(), self.revisions, available, causes)
+
     def record(self) -> GroupRecord:
         ordered = sorted(self.replicas, key=lambda replica: (replica.role, replica.ordinal))
         replicas = tuple((replica.ordinal, replica.record()) for replica in ordered)
         return GroupRecord(self.revision, replicas, self.surge, self.teardown, self.draining, self.drained_at)
 
 
-def assemble(record: Record, pods: Iterable[PodView], revision_numbers: dict[str, int]) -> list[Group]:
-    """The groups in ordinal order."""
-    places: dict[int, dict[tuple[str, int], dict[int, PodView]]] = {}
-    for pod in pods:
-        if pod.place is not None:
-            group, role, replica, worker = pod.place
-            places.setdefault(group, {}).setdefault((role, replica), {})[worker] = pod
-    return [
-        _group(ordinal, record.groups.get(ordinal), places.get(ordinal, {}), revision_numbers)
-        for ordinal in sorted(places.keys() | record.groups.keys())
-    ]
-
-
-def _group(
-    ordinal: int, stored: GroupRecord | None, pods: dict[tuple[str, int], dict[int, PodView]], numbers: dict[str, int]
+def assemble_group(
+    ordinal: int, stored: GroupRecord | None, views: Iterable[PodView], numbers: dict[str, int]
 ) -> Group:
+    """`numbers` orders the revisions."""
+    pods: dict[tuple[str, int], dict[int, PodView]] = {}
+    for (_, role, index, worker), pod in sorted((pod.place, pod) for pod in views if pod.place):
+        pods.setdefault((role, index), {})[worker] = pod
     slots = {(slot.role, index): slot for index, slot in stored.replicas} if stored else {}
     replicas = []
     # Someone else made these pods while we were away, or the record was restored from an older time.

@@ -7,26 +7,24 @@ from kthena.api.names import Label
 from kthena.k8s.kinds import POD
 from kthena.k8s.objects import Object
 from kthena.k8s.times import format_time
-from kthena.plan.actions import Write
+from kthena.plan.actions import MAX_CREATES, Write
 from kthena.plan.companions import Companions
 from kthena.plan.judging import can_render
 from kthena.plan.pods import PodView
 from kthena.plan.ready_hooks import hook_annotations
+from kthena.plan.resting import is_still
 from kthena.plan.situation import Situation
 from kthena.plan.stuck import report_if_stuck
 from kthena.plan.units import Group, Replica
 from kthena.plugins.cluster import Cluster
 from kthena.plugins.results import Pod
-from kthena.render.companions import Key
+from kthena.render.companions import Companion, Key
 from kthena.render.group import GroupObjects, Slot, render_group
-
-# Keeps one pass to a few seconds, so that status, recovery and edits are not held up by a large bring-up.
-MAX_CREATES = 500
 
 
 def plan_writes(situation: Situation) -> list[list[Write]]:
     writer = _Writer(situation)
-    for group in situation.groups:
+    for group in situation.active:
         writer.add(group)
     of_serving = writer.companions.of_serving()
     pruned_first, pruned_last = writer.companions.prune()
@@ -57,10 +55,22 @@ class _Writer:
         self._dead = set(situation.dead_pods)
 
     def add(self, group: Group) -> None:
+        said = self._said()
         for replica in group.replicas:
             self._existing_pods(group, replica)
-        if group.teardown is None:
-            self._standing_group(group)
+        wanted = self._standing_group(group) if group.teardown is None else None
+        if wanted is not None and self._said() == said and is_still(group):
+            situation = self._situation
+            had = list(situation.companions_in(situation.holdings.groups.get(group.ordinal)))
+            if {each.key for each in wanted} == {(kind, child.name) for kind, child in had} and not any(
+                child.terminating for _, child in had
+            ):
+                situation.idle[group] = frozenset(kind for kind, _ in had)
+
+    def _said(self) -> int:
+        """Goes up with everything that this plan does or says."""
+        situation, steps = self._situation, (self.patches, self.withdrawals, self.before_pods, self.after_pods)
+        return sum(map(len, steps)) + len(situation.troubles) + len(situation.wanted_outcomes)
 
     def _existing_pods(self, group: Group, replica: Replica) -> None:
         situation = self._situation
@@ -91,39 +101,41 @@ class _Writer:
     def _delete(self, pod: PodView, needs: tuple[Key, ...]) -> None:
         self.deletes.append(Write("delete", POD, pod.name, uid=pod.uid, needs=needs))
 
-    def _standing_group(self, group: Group) -> None:
-        situation, name = self._situation, self._situation.group_name(group)
+    def _standing_group(self, group: Group) -> list[Companion] | None:
+        """Gives the companions that it should have, if they are known."""
+        situation = self._situation
         standing = [replica for replica in group.replicas if replica.teardown is None]
         refills = situation.spec.recovery_policy == "None"
         lacking = [each for each in standing if len(each.pods) < each.size and (refills or not each.whole)]
         if lacking and len(self.creates) >= MAX_CREATES:
             # Its turn comes in a later plan, which the writes of this one bring about.
-            self._hold(name, standing)
-            return
+            self._hold(group, standing)
+            return None
         rendered = self._render(group, fresh=bool(lacking))
         if rendered is None:
-            self._hold(name, standing)
-            return
+            self._hold(group, standing)
+            return None
         pods, objects = rendered
         for error in objects.errors:
             situation.hook_failed(error)
         if objects.errors or not situation.valid:
-            self._hold(name, standing)
+            self._hold(group, standing)
         present = [self.companions.want(each, self.before_pods) for each in objects.gang.values()]
         for companion in objects.of_group:
             self.companions.want(companion, self.before_pods)
-        for replica in standing:
-            for companion in objects.of_replica[replica.role, replica.ordinal]:
-                self.companions.want(companion, self.after_pods)
+        of_replicas = [each for replica in standing for each in objects.of_replica[replica.role, replica.ordinal]]
+        for companion in of_replicas:
+            self.companions.want(companion, self.after_pods)
         if pods and all(present):
             order = list(group.wanted)
             for replica in sorted(lacking, key=lambda each: (order.index(each.role), each.ordinal)):
                 self._create(group, replica, pods, tuple(objects.gang))
+        return [*objects.gang.values(), *objects.of_group, *of_replicas]
 
-    def _hold(self, group_name: str, replicas: list[Replica]) -> None:
-        self.companions.hold((group_name, None))
+    def _hold(self, group: Group, replicas: list[Replica]) -> None:
+        self.companions.hold((group.ordinal, None))
         for replica in replicas:
-            self.companions.hold((group_name, names.role_id(replica.role, replica.ordinal)))
+            self.companions.hold((group.ordinal, names.role_id(replica.role, replica.ordinal)))
 
     def _render(self, group: Group, *, fresh: bool) -> tuple[Mapping[str, Pod], GroupObjects] | None:
         """The group's objects, and its pods too when `fresh`."""
@@ -146,10 +158,10 @@ class _Writer:
             pods.update(made)
             return objects
 
-        key = ("group", group.ordinal)
-        if fresh:
-            situation.recall.forget(key)
-        return pods, situation.recall.cached(key, (blueprint, slots), render, keep=lambda objects: not objects.errors)
+        remembered = situation.memo.groups[group.ordinal]
+        result = situation.recall.refreshed(None if fresh else remembered.rendered, (blueprint, slots), render)
+        remembered.rendered = None if result.value.errors else result
+        return pods, result.value
 
     def _create(self, group: Group, replica: Replica, pods: Mapping[str, Pod], needs: tuple[Key, ...]) -> None:
         situation = self._situation

@@ -52,8 +52,7 @@ class Rendered:
     objects: list[Object]
     status: Object
     _rehearsal: Rehearsal = field(repr=False, compare=False)
-    _others: list[Object] = field(repr=False, compare=False)
-    _absent: tuple[Kind, ...] = field(repr=False, compare=False)
+    _outside: StaticSource = field(repr=False, compare=False)
 
     @property
     def pods(self) -> list[Object]:
@@ -104,8 +103,10 @@ class Rendered:
         ]
 
     def _survey(self, nodes: Mapping[str, str] | None = None) -> tuple[Situation, Blueprint]:
-        rehearsal, world = self._rehearsal, Snapshot(self._others, self._absent)
-        world.owned = rehearsal.world.owned
+        rehearsal, world = self._rehearsal, Snapshot(self._outside)
+        for kind, children in rehearsal.world.holdings().objects.items():
+            for child in children.values():
+                world.put(kind, child.body)
         for view in rehearsal.world.pods():
             pod = view.body
             if nodes and view.name in nodes:
@@ -155,12 +156,12 @@ def render(
         registry, manifests, absent = Registry(plugins, choices=choices), _read(manifest), tuple(absent)
         if len(manifests.servings) > 1:
             raise UserError(f"the manifest holds {len(manifests.servings)} ModelServings; render one at a time")
-        document, others = manifests.servings[0], [*manifests.others, *objects]
-        problems = preview.check(document.value, registry, StaticSource(others, absent))
+        document, outside = manifests.servings[0], StaticSource([*manifests.others, *objects], absent)
+        problems = preview.check(document.value, registry, outside)
         if errors := [*manifests.errors, *manifests.located(document, problems)]:
             raise UserError("\n".join(errors))
-        rehearsal = preview.rehearse(document.value, registry, others, absent)
-    return Rendered(preview.rendered_objects(rehearsal), rehearsal.serving["status"], rehearsal, others, absent)
+        rehearsal = preview.rehearse(document.value, registry, outside)
+    return Rendered(preview.rendered_objects(rehearsal), rehearsal.serving["status"], rehearsal, outside)
 
 
 def _read(manifest: Manifest) -> Manifests:

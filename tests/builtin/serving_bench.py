@@ -4,6 +4,7 @@ from kthena import Kind, Label, Plugin, Step, find_condition, hookimpl
 from kthena.k8s.kinds import POD
 from kthena.k8s.objects import merge_patch
 from kthena.plan.rehearsal import Rehearsal
+from kthena.plugins.cluster import StaticSource
 from kthena.plugins.operator import OperatorChoices
 from kthena.plugins.registry import Registry
 from kthena.sandbox.nodes import running_status
@@ -95,7 +96,7 @@ class Bench(Rehearsal):
         self.unready = set()
 
     def up(self, manifest, objects=(), absent=()):
-        self.apply(manifest, objects, absent)
+        self.apply(manifest, StaticSource(objects, absent))
         self.settle()
         return self
 

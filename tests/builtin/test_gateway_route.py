@@ -7,6 +7,7 @@ import pytest
 
 from kthena import Label
 from kthena.api.names import STOP
+from kthena.plugins.cluster import StaticSource
 from kthena.testing import Rejected, check_contract, render
 from tests.builtin.serving_bench import (
     ALPHA_POOL,
@@ -332,7 +333,7 @@ def test_the_status_of_the_route_as_it_was_does_not_vouch_for_an_edit():
     bench.patch(HTTP_ROUTE, ROUTE, status=accepted(observedGeneration=1))
     assert verdict(bench, "Ready") == ("True", "Ready")
 
-    bench.apply(serving(plugins=[route(pathPrefix="/new")]), [programmed_gateway()])
+    bench.apply(serving(plugins=[route(pathPrefix="/new")]), StaticSource([programmed_gateway()]))
 
     assert {verdict(bench, "Ready") for _ in bench.plans()} == {("False", "HTTPRoutesNotReady")}
 

@@ -210,19 +210,25 @@ def test_gaps_mixed_labels_and_missing_revisions_are_taken_over_and_later_edits_
             gapped_spec,
             {(group, "server"): ("bbb", "app:v2") for group in (2, 3, 4)},
             {"bbb": [new]},
-            updateRevision="bbb", currentRevision="bbb", updatedReplicas=3,
+            updateRevision="bbb",
+            currentRevision="bbb",
+            updatedReplicas=3,
         ),
         upstream_state(
             serving(plain, replicas=4, rolloutStrategy=rolling(partition=2)),
             {(group, "server"): ("aaa", "app:v1") if group < 2 else ("bbb", "app:v2") for group in (0, 1, 3, 4)},
             {"aaa": [old], "bbb": [new]},
-            updateRevision="bbb", currentRevision="aaa", updatedReplicas=2,
+            updateRevision="bbb",
+            currentRevision="aaa",
+            updatedReplicas=2,
         ),
         upstream_state(
             serving(*roles, rolloutStrategy=BY_ROLE),
             {(0, "prefill"): ("aaa", "app:v1"), (0, "decode"): ("bbb", "app:v2")},
             {},
-            updateRevision="bbb", currentRevision="bbb", updatedReplicas=1,
+            updateRevision="bbb",
+            currentRevision="bbb",
+            updatedReplicas=1,
         ),
     ]
     site.stop_controller()

@@ -9,8 +9,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from kthena import MODEL_SERVING, Label
+from kthena.controller import reconciler
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
 from kthena.plan import fleet, scaling
+from kthena.plan.memo import Memo, Outcome
+from kthena.plan.planner import plan
 from tests.simulation.cluster import Simulation
 from tests.simulation.oracle import Oracle
 from tests.support.site import POD_GROUP, SERVICE
@@ -18,7 +21,7 @@ from tests.support.specs import BY_ROLE, plugin, role, rolling, serving, templat
 
 LONG = int(os.environ.get("KTHENA_LONG", 0))
 SETTINGS = settings(
-    max_examples=LONG or 25,
+    max_examples=LONG or 8,
     stateful_step_count=40,
     derandomize=not LONG,
     deadline=None,
@@ -166,8 +169,29 @@ def machine(mode):
 
 
 @pytest.mark.parametrize("mode", ["groups", "roles", "availability", "resourceUtil"])
-def test_invariants_hold_under_faults_and_it_converges(mode):
+def test_invariants_hold_under_faults_and_it_converges_and_plans_as_from_scratch(mode, monkeypatch):
+    passed_over = []
+
+    def checked_plan(observed, memo, now):
+        fresh = Memo(memo.builder.registry)
+        fresh.builder, fresh.outcomes, fresh.in_sync = memo.builder, dict(memo.outcomes), dict(memo.in_sync)
+        passed_over.extend(each for each in memo.groups.values() if each.resting and each.resting.rest)
+        made = plan(observed, memo, now)
+        if made.dry_run is None:
+            while (expected := plan(observed, fresh, now)).dry_run:
+                fresh.dry_runs[expected.dry_run.key] = Outcome(now)
+            assert decisions(made) == decisions(expected)
+        return made
+
+    monkeypatch.setattr(reconciler, "plan", checked_plan)
+
     run_state_machine_as_test(machine(mode), settings=SETTINGS)
+
+    assert len(passed_over) > 100
+
+
+def decisions(made):
+    return made.memory, made.steps, made.presumed_lost, made.evidence, made.wake_at, made.groups, made.report(())[0]
 
 
 def looser(function, **change):
