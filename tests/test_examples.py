@@ -35,8 +35,10 @@ def installed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("examples")
     shutil.copytree(FOLDER, folder / "source", ignore=shutil.ignore_patterns("build", "*.egg-info", "__pycache__"))
     packages = [each.parent for each in (folder / "source").glob("*/pyproject.toml")]
-    flags = ("--quiet", "--no-deps", "--no-index", "--no-build-isolation", f"--target={folder / 'target'}")
-    subprocess.run([sys.executable, "-m", "pip", "install", *flags, *packages], check=True)
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
+    pip += ["--no-compile", f"--target={folder / 'target'}"]
+    halves = [subprocess.Popen([*pip, *packages[start::2]]) for start in (0, 1)]
+    assert [half.wait() for half in halves] == [0, 0]
     # From here on, only the installed modules can be imported.
     for module in (folder / "source").glob("*/kthena_*.py"):
         module.unlink()

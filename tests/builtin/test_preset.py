@@ -6,12 +6,12 @@ import yaml
 
 from kthena import MODEL_SERVING, PluginEntry, container, find_condition
 from kthena.api import names
+from kthena.cli.diff import diff
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
 from kthena.testing import Rejected, check_contract, render
 from plugins_builtin.autoscaler.health import HPA
 from plugins_builtin.preset.merging import combine, merged
 from tests.support.plugins import Stamp
-from tests.support.site import kthena
 from tests.support.specs import plugin, role, rolling, serving
 
 SYSTEM = "kthena-system"
@@ -211,15 +211,14 @@ def test_overrides_of_a_preset_that_failed_are_not_judged_alone(entry):
     assert "maxReplicas" not in str(refusal.value)
 
 
-def test_offline_commands_take_presets_from_the_stream(tmp_path):
+def test_offline_commands_take_presets_from_the_stream(tmp_path, capsys):
     for version in ("old", "new"):
         stream = [serving(replicas=2, plugins=[use()]), preset(tweaks(version=version), namespace=SYSTEM)]
         (tmp_path / version).write_text(yaml.safe_dump_all(stream))
 
-    done = kthena("diff", tmp_path / "old", tmp_path / "new")
+    diff(str(tmp_path / "old"), str(tmp_path / "new"))
 
-    assert done.returncode == 0, done.stderr
-    assert [line.split() for line in done.stdout.splitlines() if "version:" in line] == [
+    assert [line.split() for line in capsys.readouterr().out.splitlines() if "version:" in line] == [
         ["-", "version:", "old"],
         ["+", "version:", "new"],
     ]
