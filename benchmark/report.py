@@ -36,9 +36,7 @@ def _rows(sizes: Sequence[int], many: int) -> Iterator[Row]:
         yield Row(f"Restart over {size:,} pods: writes", f"{ours}/writes on restart", target=0)
         if large:
             yield Row(f"Restart over {size:,} pods: ready", f"{ours}/restart", f"floor/{size}/list", 3, " x list")
-            yield Row(
-                f"Restart over {size:,} pods: all checked", f"{ours}/first pass", f"floor/{size}/list", None, " x list"
-            )
+            yield Row(f"Restart over {size:,} pods: idle again", f"{ours}/idle", f"floor/{size}/list", None, " x list")
     what = f"{many:,} ModelServings of one group"
     yield Row(f"{what}: bring up", "controller/many/up", "floor/many/up", None, " x floor")
     yield Row(f"{what}: StatefulSets, pods alone", "statefulset/many/up", "floor/many/up", None, " x floor")
@@ -67,7 +65,7 @@ def table(rounds: Sequence[Round], sizes: Sequence[int], many: int) -> str:
             lines.append(
                 f"| {row.what} | {middle:.3g}{row.unit} | {min(values):.3g} to {max(values):.3g} | {verdict} |"
             )
-        elif row.figure.startswith("statefulset") and row.against in rounds[0]:
+        elif f"{row.figure.rpartition('/')[0]}/limit" in rounds[0]:
             lines.append(f"| {row.what} | given up | | |")
     return "\n".join(lines)
 

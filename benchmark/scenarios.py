@@ -90,7 +90,7 @@ async def floor(pods: int) -> Figures:
 
 async def stateful_set(pods: int, limit: float) -> Figures:
     """A step that takes longer than the limit is given up, and has no figure."""
-    figures: Figures = {}
+    figures = {"limit": limit}
     async with warmed_up(StatefulSets) as sets:
         with suppress(TimeoutError):
             figures["up"] = await bring(sets, "create", ["llm"], pods // GROUP_PODS, limit)
@@ -143,29 +143,31 @@ async def controller(pods: int, command: Command | None, *, with_neighbours: boo
         for group in range(SAMPLES):
             role = _role_pods(group, "decode", 3)
             heals.append(await _until_replaced(rig, role, rig.client.delete(POD, NAMESPACE, role[1])))
-        figures |= {"heal": median(heals), "memory": subject.peak_mib()}
+        figures |= {"heal": median(heals), "memory": subject.peak_mib(), "cpu": subject.cpu_seconds()}
         await rig.quiet()
         await subject.stop()
         rig.requests()
         await subject.start()
-        figures |= await _start_up(port) if command is None else {}
+        figures |= await _start_up(subject, port) if command is None else {}
         await asyncio.sleep(REST_SECONDS)
         await rig.quiet()
         figures["memory"] = max(figures["memory"], subject.peak_mib())
         return figures | {"writes on restart": sum(each["verb"] in _WRITES for each in rig.requests())}
 
 
-async def _start_up(port: int) -> Figures:
-    """The seconds until it says that it is ready, and until it has been over every group."""
+async def _start_up(subject: Controller, port: int) -> Figures:
+    """The seconds until it says that it is ready, and until it has been over every group and gone idle."""
     started, figures = time.perf_counter(), Figures()
     async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as session, asyncio.timeout(120):
-        for figure, path, sign in (("restart", "/readyz", "ok"), ("first pass", "/metrics", 'name="llm"')):
-            while figure not in figures:
-                await asyncio.sleep(0.05)
-                with suppress(aiohttp.ClientError):
-                    async with session.get(path) as response:
-                        if response.ok and sign in await response.text():
-                            figures[figure] = time.perf_counter() - started
+        while not figures:
+            await asyncio.sleep(0.05)
+            with suppress(aiohttp.ClientError):
+                async with session.get("/readyz", raise_for_status=True):
+                    figures["restart"] = time.perf_counter() - started
+        cpu = 0.0
+        while cpu + 0.02 < (cpu := subject.cpu_seconds()):
+            figures["idle"] = time.perf_counter() - started
+            await asyncio.sleep(1)
     return figures
 
 
@@ -174,7 +176,7 @@ async def many(make: Callable[[Rig], Contender], count: int, limit: float = 1800
         try:
             figures = {"up": await bring(contender, "create", [f"many-{index}" for index in range(count)], 1, limit)}
         except TimeoutError:
-            return {}
+            return {"limit": limit}
         if isinstance(contender, Controller) and contender.makes_companions:
             figures |= await _cost_of_bring_up(contender, count) | {"memory": contender.peak_mib()}
         return figures

@@ -1,6 +1,7 @@
 """`kthena run`: the controller."""
 
 import asyncio
+import gc
 import logging
 import signal
 from contextlib import suppress
@@ -93,6 +94,9 @@ def run(
 
     async def serve(client: "Client", own_namespace: str) -> None:
         client.limit_rate(kube_api_qps, kube_api_burst or 10)
+        # The caches are many long-lived objects with no cycles, which the collector would otherwise keep walking.
+        gc.freeze()
+        gc.set_threshold(20_000, 20, 20)
         manager = Manager(client, registry, options, own_namespace)
         if dry_run:
             await _list_writes(manager, client)

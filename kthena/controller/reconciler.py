@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 # The watch event for a write starts the next pass. This is for when it does not come.
 _RECHECK_SECONDS = 1.0
+_LARGE = 20
 
 
 @dataclass
@@ -44,6 +45,7 @@ class Tracked:
     world: CachedWorld
     written: Object | None = None
     """The object as our last status write left it, which may be ahead of the cache."""
+    reported_at: float = 0.0
     logged: set[str] = field(default_factory=set)
     groups: Mapping[str, int] = field(default_factory=dict)
     rebuilds: Counter[str] = field(default_factory=Counter)
@@ -139,7 +141,11 @@ class Reconciler:
                 # The message stays on the object: the API server's refusals can quote env values.
                 log.warning("%s/%s: %s; `kthena status` has the cause", *key, warning.reason)
                 self.recorder.emit(serving, *warning)
-            await self._write_status(serving, tracked, status)
+            due = tracked.reported_at + _pause_before(serving.get("status") or {}, status)
+            if due > self.clock() and status_differs(serving, status):
+                decided.wake_at = min(due, decided.wake_at or due)
+            else:
+                await self._write_status(serving, tracked, status)
         again_in = None if decided.wake_at is None else decided.wake_at - self.clock()
         return Result(bool(executor.failed or decided.hook_errors), again_in, rest)
 
@@ -211,10 +217,21 @@ class Reconciler:
             {"op": "test", "path": "/metadata/uid", "value": metadata["uid"]},
             {"op": "add", "path": "/status", "value": status},
         ]
+        tracked.reported_at = self.clock()
         tracked.written = await self.client.patch(
             MODEL_SERVING, metadata["namespace"], metadata["name"], patch, "status"
         )
         return True
+
+
+def _pause_before(old: Object, new: Object) -> float:
+    """Merges the status writes of a large ModelServing while only its counts and messages move."""
+
+    def verdicts(status: Object) -> object:
+        conditions = [(each["type"], each["status"], each["reason"]) for each in status.get("conditions", ())]
+        return conditions, [status.get(key) for key in ("observedGeneration", "currentRevision", "updateRevision")]
+
+    return 1.0 if new["replicas"] >= _LARGE and verdicts(old) == verdicts(new) else 0.0
 
 
 def status_differs(serving: Object, status: Object) -> bool:

@@ -3,6 +3,7 @@
 import math
 import re
 from fractions import Fraction
+from functools import lru_cache
 
 _BINARY = {suffix: 1024**power for power, suffix in enumerate(("Ki", "Mi", "Gi", "Ti", "Pi", "Ei"), start=1)}
 _DECIMAL = {
@@ -22,6 +23,7 @@ def parse_quantity(value: object) -> Fraction:
     return Fraction(match[1]) * scale
 
 
+@lru_cache(maxsize=256)
 def format_quantity(amount: Fraction | int) -> str:
     """One spelling for each amount: the largest suffix that leaves a whole number."""
     if amount == 0:

@@ -78,19 +78,23 @@ class Recall:
     def cached(
         self, key: Hashable, inputs: object, compute: Callable[[Cluster], _T], keep: Callable[[_T], bool] | None = None
     ) -> _T:
-        found = self.refreshed(self._kept.get(key) or self._memo.results.get(key), inputs, compute)
+        """The result of `compute`, reused while it is fresh."""
+        found = self._kept.get(key) or self._memo.results.get(key)
+        if found is None or not self.is_fresh(found, inputs):
+            found = self.computed(inputs, compute)
         value: _T = found.value
         if keep is None or keep(value):
             self._kept[key] = found
         return value
 
-    def refreshed(self, found: Result | None, inputs: object, compute: Callable[[Cluster], object]) -> Result:
-        """The same result while the inputs and whatever it read from the cluster stay the same, or else a new one."""
-        if found is None or found.inputs != inputs or not self.still_holds(found.reads):
-            reads: Reads = {}
-            found = Result(inputs, reads, compute(Cluster(self._source, self._namespace, reads)))
-            self.reads.update(reads)
-        return found
+    def is_fresh(self, result: Result, inputs: object) -> bool:
+        return result.inputs == inputs and self.still_holds(result.reads)
+
+    def computed(self, inputs: object, compute: Callable[[Cluster], object]) -> Result:
+        reads: Reads = {}
+        result = Result(inputs, reads, compute(Cluster(self._source, self._namespace, reads)))
+        self.reads.update(reads)
+        return result
 
     def still_holds(self, reads: Reads) -> bool:
         return all(self._version(read) == seen for read, seen in reads.items())

@@ -53,6 +53,9 @@ class _Writer:
         self.creates: list[Write] = []
         self.after_pods: list[Write] = []
         self._dead = set(situation.dead_pods)
+        # After an edit or a restart every group is rendered again to check its objects. That is spread over several
+        # plans, so that it holds up neither the event loop nor, with it, the lease.
+        self._pods_to_recheck = max(MAX_CREATES, len(situation.holdings.pods) // 8)
 
     def add(self, group: Group) -> None:
         said = self._said()
@@ -159,7 +162,14 @@ class _Writer:
             return objects
 
         remembered = situation.memo.groups[group.ordinal]
-        result = situation.recall.refreshed(None if fresh else remembered.rendered, (blueprint, slots), render)
+        result = None if fresh else remembered.rendered
+        if result is None or not situation.recall.is_fresh(result, (blueprint, slots)):
+            if not fresh and self._pods_to_recheck <= 0:
+                situation.plan.wake_at = situation.now
+                return None
+            result = situation.recall.computed((blueprint, slots), render)
+            # One that fails is rendered in every plan, and must not keep the others from their turn.
+            self._pods_to_recheck -= 0 if fresh or result.value.errors else len(pods)
         remembered.rendered = None if result.value.errors else result
         return pods, result.value
 

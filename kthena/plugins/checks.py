@@ -20,6 +20,7 @@ _T = TypeVar("_T")
 _REVISION_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,48}[a-z0-9])?")
 _OBJECT_NAME = re.compile(r"[A-Za-z0-9][-A-Za-z0-9_.:]{0,252}")
 _MAX_STATE_BYTES = 16 * 1024
+_IDENTITY = ("apiVersion", "kind", "name", "namespace", "ownerReferences", *IDENTITY_LABELS)
 
 
 class ContractError(UserError):
@@ -159,19 +160,24 @@ def pod_metadata(value: PodMetadata | None, pod: Pod, what: str) -> Mapping[str,
 
 
 def text_map(value: Any, what: str) -> Mapping[str, str]:
-    if not (isinstance(value, Mapping) and all(isinstance(part, str) for pair in value.items() for part in pair)):
+    if not (isinstance(value, dict | Mapping) and _all_of(str, [*value, *value.values()])):
         raise ContractError(f"gave {what} that are not all strings")
     return value
 
 
+def _all_of(kind: type, items: Iterable[object]) -> bool:
+    # By type and not by item: this runs after every plugin, for every pod.
+    return all(issubclass(each, kind) for each in set(map(type, items)))
+
+
 def identity_guard(pod: Pod) -> Callable[[], None]:
     """A check, to run after a hook, that the pod is still the same pod."""
-    expected = clone(_identity(pod))
+    expected = _identity(pod)
 
     def check() -> None:
-        for key, value in _identity(pod).items():
-            if value != expected[key]:
-                raise ContractError(f"changed the pod's {key}, which only the controller may set")
+        if (found := _identity(pod)) != expected:
+            key = next(key for key, old, new in zip(_IDENTITY, expected, found, strict=True) if old != new)
+            raise ContractError(f"changed the pod's {key}, which only the controller may set")
         _check_outline(pod)
 
     return check
@@ -183,15 +189,14 @@ def _check_outline(pod: Pod) -> None:
         raise ContractError("left the pod with no containers")
     for key in ("containers", "initContainers"):
         listed = pod["spec"].get(key, [])
-        if not (isinstance(listed, list | tuple) and all(isinstance(each, dict) for each in listed)):
+        if not (isinstance(listed, list | tuple) and (not listed or _all_of(dict, listed))):
             raise ContractError(f"left spec.{key} as something other than a list of dicts")
     text_map(pod["metadata"]["labels"], "pod labels")
-    text_map(pod["metadata"].setdefault("annotations", {}), "pod annotations")
+    if pod["metadata"].setdefault("annotations", {}) != {}:
+        text_map(pod["metadata"]["annotations"], "pod annotations")
 
 
-def _identity(pod: Pod) -> Object:
+def _identity(pod: Pod) -> tuple[object, ...]:
     metadata = pod.get("metadata") or {}
-    labels = metadata.get("labels") or {}
-    identity = {key: pod.get(key) for key in ("apiVersion", "kind")}
-    identity |= {key: metadata.get(key) for key in ("name", "namespace", "ownerReferences")}
-    return identity | {key: labels.get(key) for key in IDENTITY_LABELS}
+    names = pod.get("apiVersion"), pod.get("kind"), metadata.get("name"), metadata.get("namespace")
+    return *names, canonical(metadata.get("ownerReferences")), *map((metadata.get("labels") or {}).get, IDENTITY_LABELS)

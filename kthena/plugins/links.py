@@ -4,8 +4,7 @@ import copy
 import logging
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -79,33 +78,20 @@ class Link:
         self.installed.usage[hook].calls += 1
         if "ctx" in implementation.arguments:
             arguments["ctx"] = self._own_context(arguments["ctx"], may_read=hook != "on_pod_create")
-        return getattr(self.plugin, implementation.attribute)(*(arguments[name] for name in implementation.arguments))
+        return getattr(self.plugin, implementation.attribute)(*map(arguments.get, implementation.arguments))
 
     def call(self, hook: str, check: Callable[[Any], _T], **arguments: Any) -> _T:
         with self.guard(hook):
             return check(self.start(hook, **arguments))
 
-    @contextmanager
-    def guard(self, hook: str) -> Iterator[None]:
-        """Blames this plugin for whatever goes wrong inside."""
-        started, usage = time.perf_counter(), self.installed.usage[hook]
-        try:
-            yield
-        except HookError:
-            raise
-        except (Exception, SystemExit) as error:
-            usage.errors += 1
-            raise HookError(self.name, hook, error) from error
-        finally:
-            seconds = time.perf_counter() - started
-            usage.seconds += seconds
-            if seconds > SLOW_HOOK_SECONDS and hook not in IO_HOOKS and not self.installed.hooks[hook].is_wrapper:
-                log.warning("plugin %r took %.2f s in %s, and held up the controller", self.name, seconds, hook)
+    def guard(self, hook: str) -> "Guard":
+        return Guard(self, hook)
 
     def _own_context(self, ctx: Context, *, may_read: bool) -> Context:
         assert self.plugin is not None
-        own = copy.copy(ctx)
-        vars(own)["scope"] = self.scope
+        # A copy, without the cost of a frozen class's `__init__`.
+        own = object.__new__(type(ctx))
+        vars(own).update(vars(ctx), scope=self.scope)
         if may_read:
             vars(own)["cluster"] = ctx.cluster._for_plugin(self.plugin, ctx.plugins.values())
         if isinstance(ctx, ServingContext):
@@ -113,6 +99,27 @@ class Link:
                 label: self._own_context(each, may_read=may_read) for label, each in ctx.revisions.items()
             }
         return own
+
+
+class Guard:
+    """Times what happens inside, and blames the plugin for whatever goes wrong there."""
+
+    __slots__ = ("_hook", "_link", "_started")
+
+    def __init__(self, link: Link, hook: str) -> None:
+        self._link, self._hook = link, hook
+
+    def __enter__(self) -> None:
+        self._started = time.perf_counter()
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        installed, hook, seconds = self._link.installed, self._hook, time.perf_counter() - self._started
+        installed.usage[hook].seconds += seconds
+        if seconds > SLOW_HOOK_SECONDS and hook not in IO_HOOKS and not installed.hooks[hook].is_wrapper:
+            log.warning("plugin %r took %.2f s in %s, and held up the controller", installed.name, seconds, hook)
+        if error is not None and isinstance(error, Exception | SystemExit) and not isinstance(error, HookError):
+            installed.usage[hook].errors += 1
+            raise HookError(installed.name, hook, error) from error
 
 
 def parse_link(entry: PluginEntry, installed: Installed) -> Link:

@@ -2,6 +2,9 @@
 
 from collections import Counter
 from fractions import Fraction
+from functools import lru_cache
+
+import orjson
 
 from kthena.api.problems import suggest
 from kthena.k8s.objects import Object, clone
@@ -55,6 +58,17 @@ def mount_volume(pod: Pod, container: Object, volume: Object, path: str, *, read
 def effective_requests(pod: Pod) -> dict[str, Fraction]:
     """What the scheduler reserves for the pod: limits where requests are missing, init containers and overhead."""
     spec = pod["spec"]
+    relevant = {key: spec.get(key) for key in ("resources", "overhead")} | {
+        key: [{field: each.get(field) for field in ("resources", "restartPolicy")} for each in spec.get(key) or ()]
+        for key in ("containers", "initContainers")
+    }
+    return dict(_effective_requests(orjson.dumps(relevant)))
+
+
+# Exact arithmetic is slow, and thousands of pods share a few shapes.
+@lru_cache(maxsize=256)
+def _effective_requests(packed: bytes) -> dict[str, Fraction]:
+    spec = orjson.loads(packed)
     sidecars: Counter[str] = Counter()
     peak: Counter[str] = Counter()
     for init in spec.get("initContainers", ()):
