@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Hashable, Sequence
 
 from kthena.api.names import Label
@@ -43,37 +44,37 @@ class Executor:
 
     async def together(self, writes: Sequence[Write]) -> None:
         """Creates go out 1, 2, 4, ... at a time, so that a quota's refusal costs one request and not hundreds."""
-        batch = 1 if writes and writes[0].verb == "create" else MAX_BATCH
-        running: dict[asyncio.Task[ApiError | None], Write] = {}
-        closed: set[Hashable] = set()
-        failures = 0
+        pending, closed = deque(writes), set[Hashable]()
+        workers = failures = 0
 
-        async def wait_for_one() -> None:
-            nonlocal batch, failures
-            done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                write, error = running.pop(task), task.result()
-                # A taken name says nothing about the other writes.
-                if error is None or error.status == 409:
-                    batch = min(MAX_BATCH, batch + 1)
-                else:
-                    batch, failures = 1, failures + 1
-                    closed.add(write.lane)
-
-        try:
-            for write in writes:
-                while len(running) >= batch:
-                    await wait_for_one()
+        async def work() -> None:
+            nonlocal workers, failures
+            while pending:
+                write = pending.popleft()
                 refused = write.lane is not None and write.lane in closed
                 if refused or failures >= MAX_FAILURES or not self.failed.isdisjoint(write.needs):
                     self.failed.add(write.key)
+                # A taken name says nothing about the other writes.
+                elif (error := await self._send(write)) is None or error.status == 409:
+                    hire(1)
                 else:
-                    running[asyncio.create_task(self._send(write))] = write
-            while running:
-                await wait_for_one()
-        finally:
-            for task in running:
-                task.cancel()
+                    failures += 1
+                    closed.add(write.lane)
+                    if workers > 1:
+                        break
+            workers -= 1
+
+        def hire(more: int) -> None:
+            nonlocal workers
+            for _ in range(min(more, len(pending), MAX_BATCH - workers)):
+                workers += 1
+                tasks.create_task(work())
+
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                hire(1 if writes and writes[0].verb == "create" else MAX_BATCH)
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
 
     async def _send(self, write: Write) -> ApiError | None:
         try:

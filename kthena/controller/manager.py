@@ -12,7 +12,8 @@ from kthena.api.names import MODEL_SERVING
 from kthena.controller.caches import Caches, NotSynced, ServingKey, Watch
 from kthena.controller.hook_runner import DEFAULT_TIMEOUT_SECONDS, HookRunner
 from kthena.controller.queue import Result, WorkQueue
-from kthena.controller.reconciler import Reconciler, status_differs
+from kthena.controller.reconciler import Reconciler
+from kthena.controller.status_writes import status_differs
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
 from kthena.kube.client import Client
 from kthena.kube.events import Recorder

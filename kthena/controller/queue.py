@@ -12,7 +12,7 @@ K = TypeVar("K", bound=Hashable)
 FIRST_RETRY_SECONDS = 0.25
 MAX_RETRY_SECONDS = 60
 # Events come in bursts: a pod's whole group starts, stops or turns ready at once.
-GATHER_SECONDS = 0.01
+GATHER_SECONDS = 0.004
 
 
 class Result(NamedTuple):

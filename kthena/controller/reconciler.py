@@ -13,6 +13,7 @@ from kthena.controller.executor import Executor
 from kthena.controller.hook_runner import HookRunner
 from kthena.controller.ledger import Ledger
 from kthena.controller.queue import Result
+from kthena.controller.status_writes import status_can_wait, status_differs
 from kthena.controller.world import CachedWorld
 from kthena.k8s.kinds import POD
 from kthena.k8s.objects import Object
@@ -32,7 +33,7 @@ log = logging.getLogger(__name__)
 
 # The watch event for a write starts the next pass. This is for when it does not come.
 _RECHECK_SECONDS = 1.0
-_LARGE = 20
+_MERGE_STATUS_SECONDS = 1.0
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Tracked:
     world: CachedWorld
     written: Object | None = None
     """The object as our last status write left it, which may be ahead of the cache."""
-    reported_at: float = 0.0
+    status_due: float | None = None
     logged: set[str] = field(default_factory=set)
     groups: Mapping[str, int] = field(default_factory=dict)
     rebuilds: Counter[str] = field(default_factory=Counter)
@@ -108,13 +109,13 @@ class Reconciler:
         serving = self.serving(key)
         if serving is None or serving["metadata"]["uid"] != tracked.uid:
             return Result(None, 0)
-        started = time.perf_counter()
+        now, started = self.clock(), time.perf_counter()
         try:
-            decided = plan(Observed(serving, tracked.world), tracked.memo, self.clock())
+            decided = plan(Observed(serving, tracked.world), tracked.memo, now)
         except Exception as error:
             return await self._stall(serving, tracked, error)
         # A large ModelServing takes long to plan, and gets at most a third of the loop's time for it.
-        rest = 2 * (time.perf_counter() - started)
+        next_turn = started + 3 * (time.perf_counter() - started)
         self.caches.set_reads(key, decided.reads)
         self._log_crashes(key, tracked, decided)
         if decided.dry_run is not None:
@@ -141,13 +142,15 @@ class Reconciler:
                 # The message stays on the object: the API server's refusals can quote env values.
                 log.warning("%s/%s: %s; `kthena status` has the cause", *key, warning.reason)
                 self.recorder.emit(serving, *warning)
-            due = tracked.reported_at + _pause_before(serving.get("status") or {}, status)
-            if due > self.clock() and status_differs(serving, status):
-                decided.wake_at = min(due, decided.wake_at or due)
+            acted = bool(decided.writes) and not (executor.failed or warnings)
+            due = tracked.status_due or now + _MERGE_STATUS_SECONDS
+            tracked.status_due = None
+            if self.clock() < due and status_can_wait(serving, status, another_pass_follows=acted):
+                tracked.status_due, decided.wake_at = due, min(due, decided.wake_at or due)
             else:
                 await self._write_status(serving, tracked, status)
         again_in = None if decided.wake_at is None else decided.wake_at - self.clock()
-        return Result(bool(executor.failed or decided.hook_errors), again_in, rest)
+        return Result(bool(executor.failed or decided.hook_errors), again_in, max(0.0, next_turn - time.perf_counter()))
 
     async def _stall(self, serving: Object, tracked: Tracked, error: Exception) -> Result:
         """No plan could be made. Pods are left alone, and the status says why."""
@@ -217,24 +220,7 @@ class Reconciler:
             {"op": "test", "path": "/metadata/uid", "value": metadata["uid"]},
             {"op": "add", "path": "/status", "value": status},
         ]
-        tracked.reported_at = self.clock()
         tracked.written = await self.client.patch(
             MODEL_SERVING, metadata["namespace"], metadata["name"], patch, "status"
         )
         return True
-
-
-def _pause_before(old: Object, new: Object) -> float:
-    """Merges the status writes of a large ModelServing while only its counts and messages move."""
-
-    def verdicts(status: Object) -> object:
-        conditions = [(each["type"], each["status"], each["reason"]) for each in status.get("conditions", ())]
-        return conditions, [status.get(key) for key in ("observedGeneration", "currentRevision", "updateRevision")]
-
-    return 1.0 if new["replicas"] >= _LARGE and verdicts(old) == verdicts(new) else 0.0
-
-
-def status_differs(serving: Object, status: Object) -> bool:
-    # Upstream's CRD prunes this field, so its absence is no reason to write.
-    ignored = {"collisionCount": 0}
-    return bool((serving.get("status") or {}) | ignored != status | ignored)

@@ -4,11 +4,13 @@ import asyncio
 import random
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
+from functools import lru_cache
 from typing import Any, Self
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import aiohttp
 import orjson
+from yarl import URL
 
 from kthena.k8s.kinds import CONTROLLER_REVISION, Kind
 from kthena.k8s.objects import Object
@@ -22,6 +24,7 @@ PAGE_SIZE = 500
 REQUEST_SECONDS = 65
 # The server sends a bookmark every minute, so a watch that is quiet for longer is dead.
 WATCH_SILENCE_SECONDS = 90.0
+_TIMEOUT = aiohttp.ClientTimeout(total=REQUEST_SECONDS, sock_connect=10)
 _MAX_THROTTLED_TRIES = 8
 _STRICT = {"fieldValidation": "Strict", "fieldManager": "kthena"}
 
@@ -60,7 +63,7 @@ class Client:
         await self.credentials.access()
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=60)
         self._session = aiohttp.ClientSession(
-            connector=connector, headers={"User-Agent": "kthena"}, auto_decompress=True
+            connector=connector, headers={"User-Agent": "kthena"}, cookie_jar=aiohttp.DummyCookieJar()
         )
         return self
 
@@ -79,7 +82,7 @@ class Client:
         """A consistent list, a page at a time. Items get the `apiVersion` and `kind` that lists leave out."""
         query = {**(params or {}), "limit": str(PAGE_SIZE)}
         while True:
-            page = await self.request("GET", kind.path(namespace), params=query)
+            page = await self.request("GET", _path(kind, namespace), params=query)
             page["items"] = [
                 {"apiVersion": kind.api_version, "kind": kind.kind, **item} for item in page.get("items") or ()
             ]
@@ -93,7 +96,9 @@ class Client:
 
     async def create(self, kind: Kind, namespace: str | None, body: Object, *, dry_run: bool = False) -> Object:
         data = orjson.Fragment(go_json(body)) if kind == CONTROLLER_REVISION else body
-        return await self.request("POST", kind.path(namespace), data, _STRICT | ({"dryRun": "All"} if dry_run else {}))
+        return await self.request(
+            "POST", _path(kind, namespace), data, _STRICT | ({"dryRun": "All"} if dry_run else {})
+        )
 
     async def update(self, kind: Kind, namespace: str | None, body: Object) -> Object:
         return await self.request("PUT", _path(kind, namespace, body["metadata"]["name"]), body, _STRICT)
@@ -119,8 +124,7 @@ class Client:
         content_type: str = "application/json",
     ) -> Object:
         data = None if body is None else orjson.dumps(body)
-        timeout = aiohttp.ClientTimeout(total=REQUEST_SECONDS, sock_connect=10)
-        async with self._slots, self._send(method, path, params, timeout, data, content_type) as response:
+        async with self._slots, self._send(method, path, params, _TIMEOUT, data, content_type) as response:
             try:
                 answer: Object = orjson.loads(await response.read())
             except orjson.JSONDecodeError:
@@ -132,7 +136,7 @@ class Client:
         query = {"watch": "true", "resourceVersion": since, "allowWatchBookmarks": "true", **params}
         query["timeoutSeconds"] = str(random.randint(1800, 3000))
         timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=WATCH_SILENCE_SECONDS)
-        async with self._send("GET", kind.path(namespace), query, timeout) as response:
+        async with self._send("GET", _path(kind, namespace), query, timeout) as response:
             # Split here, as one object can outgrow aiohttp's line limit. A line cut short is dropped.
             rest = b""
             async for chunk in response.content.iter_any():
@@ -174,8 +178,7 @@ class Client:
                 headers |= {"Authorization": access.authorization} if access.authorization else {}
                 async with self._session.request(
                     method,
-                    access.server + path,
-                    params=params,
+                    URL(access.server + path + _query(*(params or {}).items()), encoded=True),
                     data=data,
                     headers=headers,
                     timeout=timeout,
@@ -204,7 +207,12 @@ class Client:
             raise ApiError(0, f"no answer from the API server: {str(failure) or type(failure).__name__}") from failure
 
 
-def _path(kind: Kind, namespace: str | None, name: str) -> str:
+@lru_cache(maxsize=16)
+def _query(*params: tuple[str, str]) -> str:
+    return f"?{urlencode(params)}" if params else ""
+
+
+def _path(kind: Kind, namespace: str | None, name: str = "") -> str:
     return kind.path(namespace and quote(namespace, safe=""), quote(name, safe=""))
 
 

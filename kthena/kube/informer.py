@@ -51,7 +51,12 @@ class Informer:
             try:
                 if self._must_list:
                     await self._list()
+                since = self._store.version
                 await self._watch_until_dropped()
+                # The server ends a watch that falls behind for a moment, and a pause would only widen the gap.
+                if self._store.version != since:
+                    delay = FIRST_RETRY_SECONDS
+                    continue
             except ApiError as error:
                 self._failed(error)
             except Exception:
