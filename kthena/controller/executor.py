@@ -3,7 +3,9 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from kthena.api.names import Label
 from kthena.controller.ledger import Ledger, is_labelled
@@ -20,16 +22,38 @@ log = logging.getLogger(__name__)
 
 # Half of the client's limit, so that one large ModelServing leaves room for the rest.
 MAX_BATCH = 16
+# While a small step of another ModelServing is under way, a large one drops to this. Otherwise it would keep the API
+# server so busy that each of the small one's few writes waits behind all of its own.
+YIELDING_BATCH = 4
+_LARGE_STEP = 64
 # Past this many failures in one step something general is wrong, and more tries only add load.
 MAX_FAILURES = 16
 _REASONS = {"create": "CreateRefused", "update": "UpdateRefused", "patch": "UpdateRefused", "delete": "DeleteRefused"}
 
 
+@dataclass
+class Traffic:
+    """Shared by all executors."""
+
+    small_steps: int = 0
+
+    @contextmanager
+    def step(self, size: int) -> Iterator[None]:
+        self.small_steps += size < _LARGE_STEP
+        try:
+            yield
+        finally:
+            self.small_steps -= size < _LARGE_STEP
+
+    def batch(self, size: int) -> int:
+        return YIELDING_BATCH if self.small_steps and size >= _LARGE_STEP else MAX_BATCH
+
+
 class Executor:
     """Serves one pass over one ModelServing."""
 
-    def __init__(self, client: Client, ledger: Ledger, memo: Memo, serving: Object) -> None:
-        self._client, self._ledger, self._memo = client, ledger, memo
+    def __init__(self, client: Client, ledger: Ledger, memo: Memo, serving: Object, traffic: Traffic) -> None:
+        self._client, self._ledger, self._memo, self._traffic = client, ledger, memo, traffic
         self._metadata = serving["metadata"]
         self._namespace: str = self._metadata["namespace"]
         self.failed: set[Key] = set()
@@ -37,19 +61,20 @@ class Executor:
 
     async def in_order(self, writes: Sequence[Write]) -> bool:
         """Stops at the first failure."""
-        for write in writes:
-            if await self._send(write) is not None:
-                return False
+        with self._traffic.step(len(writes)):
+            for write in writes:
+                if await self._send(write) is not None:
+                    return False
         return True
 
     async def together(self, writes: Sequence[Write]) -> None:
         """Creates go out 1, 2, 4, ... at a time, so that a quota's refusal costs one request and not hundreds."""
-        pending, closed = deque(writes), set[Hashable]()
+        pending, closed, size = deque(writes), set[Hashable](), len(writes)
         workers = failures = 0
 
         async def work() -> None:
             nonlocal workers, failures
-            while pending:
+            while pending and workers <= self._traffic.batch(size):
                 write = pending.popleft()
                 refused = write.lane is not None and write.lane in closed
                 if refused or failures >= MAX_FAILURES or not self.failed.isdisjoint(write.needs):
@@ -66,13 +91,14 @@ class Executor:
 
         def hire(more: int) -> None:
             nonlocal workers
-            for _ in range(min(more, len(pending), MAX_BATCH - workers)):
+            for _ in range(min(more, len(pending), self._traffic.batch(size) - workers)):
                 workers += 1
                 tasks.create_task(work())
 
         try:
-            async with asyncio.TaskGroup() as tasks:
-                hire(1 if writes and writes[0].verb == "create" else MAX_BATCH)
+            with self._traffic.step(len(writes)):
+                async with asyncio.TaskGroup() as tasks:
+                    hire(1 if writes[0].verb == "create" else MAX_BATCH)
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from kthena.api.names import MODEL_SERVING
 from kthena.controller.caches import Caches, NotSynced, ServingKey
-from kthena.controller.executor import Executor
+from kthena.controller.executor import Executor, Traffic
 from kthena.controller.hook_runner import HookRunner
 from kthena.controller.ledger import Ledger
 from kthena.controller.queue import Result
@@ -61,6 +61,7 @@ class Reconciler:
     hooks: HookRunner
     controller_namespace: str
     clock: Callable[[], float] = time.time
+    traffic: Traffic = field(default_factory=Traffic)
     tracked: dict[ServingKey, Tracked] = field(default_factory=dict)
 
     async def reconcile(self, key: ServingKey) -> Result:
@@ -121,7 +122,7 @@ class Reconciler:
         if decided.dry_run is not None:
             await self._dry_run(key[0], decided.dry_run, tracked.memo)
             return Result(None, 0)
-        executor = Executor(self.client, tracked.ledger, tracked.memo, serving)
+        executor = Executor(self.client, tracked.ledger, tracked.memo, serving, self.traffic)
         if not await self._confirm_lost(key, decided.presumed_lost, executor):
             return Result(failed=True)
         self.hooks.start(key, tracked.memo, decided.calls)
@@ -129,7 +130,7 @@ class Reconciler:
             tracked.groups = decided.groups
             tracked.rebuilds.update(decided.rebuilds)
             await asyncio.gather(*(self.recorder.emit_now(serving, *event) for event in decided.evidence))
-            for step in decided.steps:
+            for step in filter(None, decided.steps):
                 await executor.together(step)
             for event in decided.events:
                 self.recorder.emit(serving, *event)

@@ -36,12 +36,13 @@ def plan(observed: Observed, memo: Memo, now: float) -> Plan:
         return Plan()
     situation = survey(observed, memo, now)
     rollout.preflight(situation)
+    report = None
     if situation.plan.dry_run is None:
         _decide(situation)
-        _act(situation, observed)
-    situation.plan.reads = set(situation.recall.reads)
-    situation.recall.finish(keep_unused=situation.plan.dry_run is not None)
-    return situation.plan
+        report = _act(situation, observed)
+    situation.recall.finish(keep_unused=report is None)
+    # A copy, since the report holds the situation: a cycle would keep every old plan until a full collection.
+    return replace(situation.plan, report=report, reads=set(situation.recall.reads))
 
 
 def survey(observed: Observed, memo: Memo, now: float) -> Situation:
@@ -111,11 +112,11 @@ def _scale_and_roll(situation: Situation) -> None:
         rollout.roll_groups(situation)
 
 
-def _act(situation: Situation, observed: Observed) -> None:
+def _act(situation: Situation, observed: Observed) -> Report:
     result, catalog, record = situation.plan, situation.catalog, situation.record
     result.steps = plan_writes(situation)
     summaries = {group.ordinal: group.summary() for group in situation.groups}
-    result.report = Report(situation, summaries.values())
+    report = Report(situation, summaries.values())
     result.events += replica_events(situation)
     result.groups = groups_by_state(situation)
     memo = situation.memo
@@ -148,6 +149,7 @@ def _act(situation: Situation, observed: Observed) -> None:
             # One that this plan has changed is not yet known to stay as it is.
             if situation.found.get(group) == (resting.stance(group), summaries[group.ordinal].record):
                 resting.put_to_rest(group, summaries[group.ordinal], kinds, situation.holdings, memo)
+    return report
 
 
 def _decoded(config_map: Object, memo: Memo) -> Record | None:
