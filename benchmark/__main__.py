@@ -13,11 +13,11 @@ from benchmark.contenders import Controller, Floor, StatefulSets
 from kthena.api.problems import UserError
 from kthena.sandbox.processes import kthena_command
 
-# The StatefulSet controller is there for scale, and must not take up the day.
-_PATIENCE = 2.5
+# The StatefulSet controller is there for scale, and must not take up the day. At 10,000 pods it runs once.
+_PATIENCE = 1.5
 
 
-async def one_round(options: argparse.Namespace) -> dict[str, float]:
+async def one_round(options: argparse.Namespace, number: int) -> dict[str, float]:
     figures: dict[str, float] = {}
     command = options.controller_command
 
@@ -30,7 +30,7 @@ async def one_round(options: argparse.Namespace) -> dict[str, float]:
     for size in options.pods:
         floor = await measure(f"floor/{size}", scenarios.floor(size))
         await measure(f"controller/{size}", scenarios.controller(size, command, with_neighbours=size >= 10_000))
-        if not options.quick:
+        if not options.quick and (size < 10_000 or number == 0):
             await measure(f"statefulset/{size}", scenarios.stateful_set(size, max(60, _PATIENCE * floor["roll"])))
     if count := options.model_servings:
         floor = await measure("floor/many", scenarios.many(Floor, count))
@@ -69,7 +69,7 @@ def main() -> None:
     if sys.platform != "linux":
         sys.exit("The benchmark reads /proc, so it needs Linux.")
     try:
-        rounds = [uvloop.run(one_round(options)) for _ in range(options.rounds)]
+        rounds = [uvloop.run(one_round(options, number)) for number in range(options.rounds)]
     except UserError as error:
         sys.exit(str(error))
     print(report.table(rounds, options.pods, options.model_servings))

@@ -21,5 +21,10 @@ def site(sandbox):
     site.close()
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.get_closest_marker("last") is not None)
+    # Under `-n 2 --dist loadgroup` one worker has the control plane, and the other runs whatever needs none.
+    for item in items:
+        if "sandbox" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("sandbox"))

@@ -23,6 +23,8 @@ from kthena.k8s.times import parse_time
 
 # A third of the pods that Kubernetes supports in a whole cluster.
 MAX_PODS = 50_000
+# A group is rendered in one go, which must stay well within the controller's lease.
+MAX_GROUP_PODS = 5_000
 _MAX_POD_NAME = 63
 _LABEL_ADVICE = "at most 63 letters, digits, '-', '_' and '.', starting and ending with a letter or digit"
 
@@ -101,9 +103,12 @@ def _counts(spec: ModelServingSpec) -> Iterator[Problem]:
     # A role with no replicas still has a shape, and a group with no pods still has a record.
     per_group = sum(max(1, role.replicas) * (1 + max(0, role.worker_replicas)) for role in spec.template.roles)
     pods = max(1, spec.replicas) * per_group
-    if pods > MAX_PODS:
-        path = "spec.replicas" if per_group <= MAX_PODS else "spec.template.roles"
-        yield Problem(path, f"asks for {pods:,} pods; one ModelServing may have at most {MAX_PODS:,}")
+    if per_group > MAX_GROUP_PODS:
+        yield Problem(
+            "spec.template.roles", f"asks for {per_group:,} pods; one group may have at most {MAX_GROUP_PODS:,}"
+        )
+    elif pods > MAX_PODS:
+        yield Problem("spec.replicas", f"asks for {pods:,} pods; one ModelServing may have at most {MAX_PODS:,}")
 
 
 def _not_negative(value: int, path: str) -> Iterator[Problem]:

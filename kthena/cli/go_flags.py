@@ -31,7 +31,7 @@ class GoStyleCommand(TyperCommand):
         for argument in rest:
             flag, has_value, value = argument.removeprefix("--").partition("=")
             if not argument.startswith("--"):
-                kept.append(argument)
+                kept.append(f"-{argument}" if argument.startswith("-v=") else argument)
             elif flag in _IGNORED_VALUES or flag in _IGNORED_SWITCHES:
                 notices.append(f"--{flag} is ignored: {(_IGNORED_VALUES | _IGNORED_SWITCHES)[flag]}")
                 if flag in _IGNORED_VALUES and not has_value:

@@ -4,7 +4,8 @@ import asyncio
 import gc
 import logging
 import signal
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -74,6 +75,8 @@ def run(
     from kthena.controller.service import Service, ServiceOptions, WebhookOptions
 
     configure_logs(log_format, logging.DEBUG if verbosity >= 4 else logging.INFO)
+    if log_format is Format.JSON:
+        ctx.with_resource(_errors_in_the_log())
     for notice in ctx.meta[go_flags.NOTICES]:
         log.warning("%s", notice)
     registry = opt.PluginFlags(plugin, default_plugins, allow_plugins, plugin_settings).registry()
@@ -111,11 +114,14 @@ def run(
         with suppress(asyncio.CancelledError):
             await task
 
+    connected(until_signalled, kubeconfig or None, context, server=master or None)
+
+
+@contextmanager
+def _errors_in_the_log() -> Iterator[None]:
     try:
-        connected(until_signalled, kubeconfig or None, context, server=master or None)
+        yield
     except UserError as error:
-        if log_format is Format.TEXT:
-            raise
         log.error("%s", error)
         raise typer.Exit(1) from None
 

@@ -98,10 +98,10 @@ class Caches:
     def list_again(self) -> None:
         """Nothing is planned from a cache until it has been filled anew."""
         for watch, informer in self._informers.items():
-            if self.stores[watch].state is State.SYNCED:
+            if self.stores[watch].state in (State.SYNCED, State.STARTING):
                 self.stores[watch].state = State.STARTING
                 self._settled[watch].clear()
-                informer.reconnect()
+                informer.reconnect(anew=True)
 
     def set_reads(self, key: ServingKey, reads: set[Read]) -> None:
         """Notes what a ModelServing's last plan depended on."""

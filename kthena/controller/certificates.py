@@ -13,7 +13,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from kthena.controller.install import WEBHOOK_NAME
+from kthena.controller.install import WEBHOOK_NAME, cluster_wide
 from kthena.k8s.kinds import Kind
 from kthena.k8s.objects import Object
 from kthena.kube.client import ApiError, Client
@@ -145,11 +145,10 @@ class Certificates:
 
     async def _publish(self, authorities: bytes) -> None:
         bundle = base64.b64encode(authorities).decode()
-        configuration = await self.client.get(WEBHOOK_CONFIGURATION, None, WEBHOOK_NAME)
+        name = cluster_wide(WEBHOOK_NAME, self.namespace)
+        configuration = await self.client.get(WEBHOOK_CONFIGURATION, None, name)
         if configuration is None:
-            raise ApiError(
-                404, f"there is no {WEBHOOK_CONFIGURATION.kind} {WEBHOOK_NAME}; `kthena manifests` prints it"
-            )
+            raise ApiError(404, f"there is no {WEBHOOK_CONFIGURATION.kind} {name}; `kthena manifests` prints it")
         stale = [hook for hook in configuration.get("webhooks", ()) if hook["clientConfig"].get("caBundle") != bundle]
         for hook in stale:
             hook["clientConfig"]["caBundle"] = bundle

@@ -31,6 +31,11 @@ _LABELS = {"app.kubernetes.io/name": NAME}
 _NOBODY = 65532
 
 
+def cluster_wide(name: str, namespace: str) -> str:
+    """The name of a cluster-scoped object, which installs in several namespaces must not share."""
+    return name if namespace == DEFAULT_NAMESPACE else f"{name}-{namespace}"
+
+
 @dataclass(frozen=True)
 class Install:
     registry: Registry
@@ -77,10 +82,11 @@ class Install:
             cluster += declared["namespaced"]
         if self.with_webhook:
             own += _kept_by_name("", "secrets", CERTIFICATE_SECRET)
-            cluster.append(_rule(_ADMISSION, "validatingwebhookconfigurations", ["get", "update"], WEBHOOK_NAME))
+            configuration = cluster_wide(WEBHOOK_NAME, self.namespace)
+            cluster.append(_rule(_ADMISSION, "validatingwebhookconfigurations", ["get", "update"], configuration))
         return [
             _object("v1", "ServiceAccount", NAME, self.namespace),
-            *self._granted(NAME, None, cluster),
+            *self._granted(cluster_wide(NAME, self.namespace), None, cluster),
             *self._granted(f"{NAME}-own", self.namespace, own),
             *(each for served in self.watch_namespaces for each in self._granted(NAME, served, declared["namespaced"])),
         ]
@@ -175,7 +181,10 @@ class Install:
         service = {"selector": _LABELS, "ports": [{"name": "webhook", "port": 443, "targetPort": "webhook"}]}
         return [
             _object("v1", "Service", WEBHOOK_NAME, self.namespace) | {"spec": service},
-            _object(f"{_ADMISSION}/v1", "ValidatingWebhookConfiguration", WEBHOOK_NAME, None) | {"webhooks": [hook]},
+            _object(
+                f"{_ADMISSION}/v1", "ValidatingWebhookConfiguration", cluster_wide(WEBHOOK_NAME, self.namespace), None
+            )
+            | {"webhooks": [hook]},
         ]
 
 

@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 # The watch event for a write starts the next pass. This is for when it does not come.
 _RECHECK_SECONDS = 1.0
 _MERGE_STATUS_SECONDS = 1.0
+_DRY_RUN_TRIES = 5
 
 
 @dataclass
@@ -47,6 +48,7 @@ class Tracked:
     written: Object | None = None
     """The object as our last status write left it, which may be ahead of the cache."""
     status_due: float | None = None
+    unanswered_dry_runs: int = 0
     logged: set[str] = field(default_factory=set)
     groups: Mapping[str, int] = field(default_factory=dict)
     rebuilds: Counter[str] = field(default_factory=Counter)
@@ -120,7 +122,7 @@ class Reconciler:
         self.caches.set_reads(key, decided.reads)
         self._log_crashes(key, tracked, decided)
         if decided.dry_run is not None:
-            await self._dry_run(key[0], decided.dry_run, tracked.memo)
+            await self._dry_run(key[0], decided.dry_run, tracked)
             return Result(None, 0)
         executor = Executor(self.client, tracked.ledger, tracked.memo, serving, self.traffic)
         if not await self._confirm_lost(key, decided.presumed_lost, executor):
@@ -172,16 +174,22 @@ class Reconciler:
             log.error("%s/%s: %s", *key, message)
         tracked.logged = crashes
 
-    async def _dry_run(self, namespace: str, dry_run: DryRun, memo: Memo) -> None:
-        refusal = None
+    async def _dry_run(self, namespace: str, dry_run: DryRun, tracked: Tracked) -> None:
+        refusal, memo = None, tracked.memo
         for pod in dry_run.pods:
             try:
                 await self.client.create(POD, namespace, pod, dry_run=True)
             except ApiError as error:
+                # A hiccup says nothing about the pods. One that lasts, such as a broken webhook, is reported.
+                if (error.outcome_unknown or error.status == 429) and tracked.unanswered_dry_runs < _DRY_RUN_TRIES:
+                    tracked.unanswered_dry_runs += 1
+                    raise
                 # The name is checked last. And the quota has room once the old pods are gone.
                 if error.status != 409 and not any(text in str(error) for text in ("exceeded quota", *dry_run.excuses)):
                     refusal = f"the API server refuses pod {pod['metadata']['name']}: {error}"
                     break
+        if refusal is None:
+            tracked.unanswered_dry_runs = 0
         before = memo.dry_runs.get(dry_run.key)
         memo.dry_runs = {
             dry_run.key: Outcome(self.clock(), error=refusal, failures=min(16, before.failures + 1) if before else 0)

@@ -78,15 +78,17 @@ class Service:
 
     async def _lead(self, tasks: asyncio.TaskGroup) -> None:
         if self._elector is not None:
-            stood_by = await self._elector.acquire()
+            has_predecessor = await self._elector.acquire()
             tasks.create_task(self._elector.hold())
-            if stood_by:
+            if has_predecessor:
                 # Only a list proves that the caches hold the last leader's last writes.
                 self._manager.caches.list_again()
         await self._manager.run()
 
     def _unready(self) -> list[str]:
-        return [*self._manager.unready(), *([] if self._webhook_is_up else ["the webhook has no certificate yet"])]
+        webhook = "" if self._webhook_is_up else "the webhook has no certificate yet"
+        lease = self._elector.trouble if self._elector else ""
+        return [*self._manager.unready(), *filter(None, (webhook, lease))]
 
     async def _serve_metrics(self) -> None:
         from aiohttp import web

@@ -140,7 +140,7 @@ async def _run_exec_plugin(user: Any, library: Any) -> float:
     try:
         status = await asyncio.wait_for(library.ExecProvider(user["exec"]).run(), _EXEC_TIMEOUT_SECONDS)
     except Exception as error:
-        raise CredentialsError(f"the credential plugin {command!r} failed: {error or 'it timed out'}") from error
+        raise CredentialsError(f"the credential plugin {command!r} failed: {str(error) or 'it timed out'}") from error
     answer = {"token": status["token"]} if status.get("token") else {}
     for theirs, ours in (("clientCertificateData", "client-certificate-data"), ("clientKeyData", "client-key-data")):
         if status.get(theirs):

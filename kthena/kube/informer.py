@@ -29,15 +29,17 @@ class Informer:
         """Whether the kind should be served by now, so that a 404 is worth retrying soon."""
         self._poked = asyncio.Event()
         self._must_list = True
+        self._relists_asked = 0
         self._watching: asyncio.Task[None] | None = None
 
     def poke(self) -> None:
         """Cuts a pause short."""
         self._poked.set()
 
-    def reconnect(self) -> None:
-        """Drops a watch that may have gone silent, and lists again."""
+    def reconnect(self, *, anew: bool = False) -> None:
+        """Drops a watch that may have gone silent, and lists again. With `anew`, a list under way does not count."""
         self._must_list = True
+        self._relists_asked += anew
         self.poke()
         if self._watching is not None:
             self._watching.cancel()
@@ -49,7 +51,7 @@ class Informer:
             started = loop.time()
             self._poked.clear()
             try:
-                if self._must_list:
+                while self._must_list:
                     await self._list()
                 since = self._store.version
                 await self._watch_until_dropped()
@@ -87,12 +89,14 @@ class Informer:
         self._must_list = self._must_list or error.status in (403, 404, 410, 504)
 
     async def _list(self) -> None:
-        views, version = [], 0
+        views, version, asked = [], 0, self._relists_asked
         async for page in self._client.pages(self._kind, self._namespace, self._params):
             views += [self._store.unchanged(item) or self._store.view(_trimmed(item)) for item in page["items"]]
             version = int(page["metadata"]["resourceVersion"])
-        self._store.replace(views, version)
-        self._must_list = False
+        # A list that began before it was asked for proves nothing.
+        if asked == self._relists_asked:
+            self._store.replace(views, version)
+            self._must_list = False
 
     async def _watch_until_dropped(self) -> None:
         watching = self._watching = asyncio.create_task(self._watch())

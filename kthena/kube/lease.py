@@ -35,6 +35,8 @@ class Elector:
     def __init__(self, client: Client, namespace: str, name: str, seconds: int = DEFAULT_LEASE_SECONDS) -> None:
         self._client, self._namespace, self._name, self._seconds = client, namespace, name, seconds
         self.identity = f"{socket.gethostname()}_{uuid.uuid4()}"
+        self.trouble = ""
+        """Why it could not take the Lease even if that were free."""
         self._writable_until = 0.0
         self._seen: tuple[Object, float] = ({}, 0.0)
 
@@ -48,18 +50,21 @@ class Elector:
             raise ApiError(403, f"this controller does not hold the Lease {self._name}")
 
     async def acquire(self) -> bool:
-        """Returns once this process leads, and says whether it had to wait."""
-        complaint = ""
+        """Returns once this process leads, and says whether another has led before."""
+        said = ""
         while True:
             try:
-                if await self._try_to_hold():
-                    log.info("leading, with the Lease %s/%s", self._namespace, self._name)
-                    return bool(complaint)
-                problem = f"standing by: {self._seen[0].get('holderIdentity')} leads"
+                held, self.trouble = await self._try_to_hold(), ""
             except ApiError as error:
-                problem = f"cannot take the Lease {self._namespace}/{self._name}: {error}"
-            if complaint != (complaint := problem):
-                log.info("%s", problem)
+                held = False
+                # 409 is a rival that was quicker.
+                if error.status != 409:
+                    self.trouble = f"cannot take the Lease {self._namespace}/{self._name}: {error}"
+            if held:
+                log.info("leading, with the Lease %s/%s", self._namespace, self._name)
+                return bool(self._seen[0])
+            if said != (said := self.trouble or f"standing by: {self._seen[0].get('holderIdentity')} leads"):
+                log.log(logging.WARNING if self.trouble else logging.INFO, "%s", said)
             await asyncio.sleep(_STANDBY_POLL_SECONDS)
 
     async def hold(self) -> None:

@@ -21,6 +21,7 @@ from kthena.render.live import LiveSpec
 from kthena.render.revision import Revision, RevisionData, adoption_annotations, read_revision, revision_object
 
 DEFAULT_HISTORY_LIMIT = 10
+_VOUCHING = ("observedGeneration", "updateRevision", "replicas", "updatedReplicas")
 
 
 class Catalog:
@@ -46,7 +47,8 @@ class Catalog:
         self.counts = record.counts | {
             role.name: role.replicas for role in self._serving.spec.template.roles if live.data
         }
-        self._take_over(status, pods)
+        self.inherited = record.inherited or {key: status.get(key) for key in _VOUCHING}
+        self._take_over(self.inherited, pods)
         self.update: str = record.update or status.get("updateRevision", "")
         self.digest = record.digest
         self.stands_for_spec = False
@@ -77,12 +79,12 @@ class Catalog:
                 self._patch(revision, {"metadata": {"annotations": adoption_annotations(adopted)}})
         if (
             live.data is None
-            or self._record.update
+            or self._record.digest
             or status.get("observedGeneration") != self._serving.metadata.generation
         ):
             return
         # The status vouches for this spec, so it says which of the missing revisions' pods were made from it.
-        finished = status.get("updatedReplicas", 0) == status.get("replicas", 0)
+        finished = (status["updatedReplicas"] or 0) == (status["replicas"] or 0)
         vouched = {pod.revision for pod in pods if finished or pod.revision == status.get("updateRevision")}
         for label in sorted(
             filter(None, vouched - self.revisions.keys()), key=lambda each: each == status.get("updateRevision")
@@ -210,7 +212,9 @@ class Catalog:
 
     def _why_not(self, label: str) -> Trouble:
         name = f"ControllerRevision {self._name(label)}"
-        outcome = "its pods are left running but cannot be repaired; `kthena rollout restart` replaces them"
+        outcome = (
+            "its pods run on, but losing one has its unit replaced from the spec, as `kthena rollout restart` does"
+        )
         revision = self.revisions.get(label)
         if revision is None:
             return Trouble("RevisionMissing", f"{name} is missing, so {outcome}")

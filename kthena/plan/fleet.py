@@ -28,14 +28,22 @@ def free_ordinals(units: Sequence[Unit], start: int = 0) -> Iterator[int]:
     return (ordinal for ordinal in count(start) if ordinal not in taken)
 
 
-def grow(units: Sequence[Unit], desired: int) -> list[int]:
+def grow(units: Sequence[Unit], desired: int, partition: int) -> list[int]:
     """The ordinals to add. A unit that is leaving still counts, and a surge unit in the way is kept instead."""
     short = desired - sum(not unit.surge for unit in units)
     if short <= 0:
         return []
     by_ordinal = {unit.ordinal: unit for unit in units}
-    usable = (n for n in range(desired) if n not in by_ordinal or (by_ordinal[n].surge and not by_ordinal[n].leaving))
-    chosen = list(islice(usable, short))
+
+    def usable(start: int) -> Iterator[int]:
+        return (n for n in count(start) if n not in by_ordinal or (by_ordinal[n].surge and not by_ordinal[n].leaving))
+
+    chosen, protected = list(islice(usable(0), short)), [unit for unit in units if unit.protected]
+    if any(unit.outdated for unit in protected):
+        # Protection goes by position, so filling a gap below the line would push an old unit over it.
+        chosen = chosen[: max(0, partition - len(protected))]
+        line = max(*chosen, -1, *(unit.ordinal for unit in protected))
+        chosen += islice(usable(line + 1), short - len(chosen))
     for ordinal in by_ordinal.keys() & chosen:
         by_ordinal[ordinal].surge = False
     return [ordinal for ordinal in chosen if ordinal not in by_ordinal]

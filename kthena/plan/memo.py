@@ -16,6 +16,7 @@ from kthena.plugins.builder import ChainBuilder
 from kthena.plugins.cluster import Cluster, Read, Reads, Source
 from kthena.plugins.registry import Registry
 from kthena.render.companions import Key
+from kthena.render.live import LiveSpec
 
 _T = TypeVar("_T")
 
@@ -54,6 +55,10 @@ class Memo:
         # What every resting group was judged under.
         self.terms: object = None
         self.resting_reads: Reads = {}
+        # Groups take turns to be rendered again, or one read that keeps changing would let only the first ones be.
+        self.recheck_from = 0
+        # The last reading of the spec. All else is cached by its identity, so an equal one must not replace it.
+        self.live: tuple[object, LiveSpec] | None = None
         # The record as last written, which saves decoding it when it comes back.
         self.record: tuple[str, Record] | None = None
         self.outcomes: dict[tuple[str, str], Outcome] = {}

@@ -24,8 +24,9 @@ from kthena.plan.situation import Situation
 from kthena.plan.status import Report, groups_by_state, replica_events
 from kthena.plan.steering import steer
 from kthena.plan.writes import plan_writes
+from kthena.plugins.cluster import Cluster
 from kthena.render.blueprint import owner_reference
-from kthena.render.live import read_live
+from kthena.render.live import LiveSpec, read_live
 
 _METADATA_THAT_MATTERS = ("generation", "labels", "annotations", "ownerReferences")
 
@@ -49,12 +50,16 @@ def survey(observed: Observed, memo: Memo, now: float) -> Situation:
     """The units as they stand, judged, before anything is decided."""
     raw, world = observed.serving, observed.world
     recall = Recall(memo, world, raw["metadata"]["namespace"])
-    live = recall.cached(
-        "live",
-        [raw.get("spec"), *(raw["metadata"].get(key) for key in _METADATA_THAT_MATTERS)],
-        lambda cluster: read_live(raw, memo.builder, cluster),
-        keep=lambda result: not result.hook_errors,
-    )
+    written = [raw.get("spec"), *(raw["metadata"].get(key) for key in _METADATA_THAT_MATTERS)]
+
+    def read(cluster: Cluster) -> LiveSpec:
+        found = read_live(raw, memo.builder, cluster)
+        meaning = written, found.serving.spec.plugins, found.problems
+        if memo.live is None or memo.live[0] != meaning:
+            memo.live = meaning, found
+        return memo.live[1]
+
+    live = recall.cached("live", written, read, keep=lambda result: not result.hook_errors)
     stored = _record_object(observed)
     old = stored and recall.cached("record", stored.resource_version, lambda _: _decoded(stored.body, memo))
     old = old or Record()
@@ -124,6 +129,7 @@ def _act(situation: Situation, observed: Observed) -> Report:
 
     in_use = set[str]().union(*{summary.revisions for summary in summaries.values()})
     record.update, record.digest, record.invalid = catalog.update, catalog.digest, not situation.valid
+    record.inherited = {} if record.digest else catalog.inherited
     record.annotations = records.annotations_digest(situation.serving.metadata.annotations)
     record.verdicts = catalog.verdicts(in_use)
     stored_roles = {role for revision in catalog.revisions.values() if revision.data for role in revision.data.roles}

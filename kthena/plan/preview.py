@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kthena.api import names
+from kthena.api.models import ModelServingSpec
 from kthena.api.parsing import spelling_problems
 from kthena.api.pod_schema import pod_spec_problems
 from kthena.api.problems import Problem, UserError
@@ -20,6 +21,9 @@ from kthena.plugins.chain import Chain
 from kthena.plugins.cluster import Cluster, Source
 from kthena.plugins.registry import Registry
 from kthena.render.live import read_live
+
+# The webhook rehearses on the controller's event loop.
+_REHEARSED_PODS = 512
 
 
 def check(manifest: Object, registry: Registry, source: Source, *, spelling: bool = True) -> list[Problem]:
@@ -56,8 +60,9 @@ def check_fully(manifest: Object, registry: Registry, outside: Source) -> list[P
     """`check`, and then the hooks that run only once there is a group."""
     if problems := check(manifest, registry, outside):
         return problems
-    small = clone(manifest)
-    small["spec"]["replicas"] = min(_replicas(manifest), 8)
+    small, spec = clone(manifest), ModelServingSpec.model_validate(manifest["spec"])
+    group_size = max(1, sum(role.replicas * (1 + role.worker_replicas) for role in spec.template.roles))
+    small["spec"]["replicas"] = min(spec.replicas, 8, _REHEARSED_PODS // group_size)
     try:
         rehearsal = rehearse(small, registry, outside)
     except UserError as error:
@@ -69,11 +74,6 @@ def check_fully(manifest: Object, registry: Registry, outside: Source) -> list[P
         for problem in pod_spec_problems(pod["spec"], ("spec",))
     }
     return [Problem("spec.plugins", f"make an invalid pod {name}: {problem}") for problem, name in faults.items()]
-
-
-def _replicas(manifest: Object) -> int:
-    written = manifest["spec"].get("replicas")
-    return 1 if written is None else int(written)
 
 
 def rendered_objects(rehearsal: Rehearsal) -> list[Object]:

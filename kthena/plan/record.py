@@ -1,7 +1,7 @@
 """The record: what a ModelServing's children cannot show, kept in a ConfigMap that it owns.
 
 It is written before the action that relies on it. Where it disagrees with running pods, the pods win, and if it is
-lost it is rebuilt from them. Units in the same state share one entry, so it stays small at any size.
+lost it is rebuilt from them. Units in the same state share one entry, which keeps it small.
 """
 
 from collections.abc import Callable, Hashable, Mapping
@@ -35,13 +35,15 @@ class Teardown(StrEnum):
 
 
 class Health(NamedTuple):
+    """Pods go by worker index and times by whole seconds, so that units which fail alike share an entry."""
+
     rebuilds: int = 0
     """Rebuilds after a failure since it was last healthy for long."""
-    blamed: str | None = None
-    """The uid of the pod behind the last of them, so that a retried deletion counts once."""
-    failing: tuple[tuple[str, float], ...] = ()
+    blamed: int | None = None
+    """The pod behind the last of them, so that a retried deletion counts once."""
+    failing: tuple[tuple[int, int], ...] = ()
     """When each pod that is failing was first seen to."""
-    forgiven: tuple[tuple[str, int], ...] = ()
+    forgiven: tuple[tuple[int, int], ...] = ()
     """The restart count that each pod was last seen ready with, where its own times would not show that."""
 
 
@@ -86,6 +88,8 @@ class Record:
     """A digest of the annotations that were acted on. Unlike the spec, they have no observed generation."""
     invalid: bool = False
     """The spec no longer stands for `update`, or for any revision."""
+    inherited: Object = field(default_factory=dict)
+    """What the status said at first sight, until there is a valid spec to take over with."""
     parents: dict[str, str] = field(default_factory=dict)
     """Where plugins' conditions sit in the tree, which the status stores flat."""
     groups: dict[int, GroupRecord] = field(default_factory=dict)

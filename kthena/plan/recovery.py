@@ -1,6 +1,7 @@
 """Applies the recovery policy to lost and failing pods."""
 
 from collections.abc import Sequence
+from math import ceil
 
 from kthena.api import names
 from kthena.plan.actions import Event
@@ -37,24 +38,25 @@ def recover(situation: Situation, group: Group) -> None:
     judge_availability(group)
 
 
-def _is_failing(situation: Situation, pod: PodView, forgiven: dict[str, int]) -> bool:
+def _is_failing(situation: Situation, pod: PodView, forgiven: int | None) -> bool:
     if pod.ready or pod.terminating:
         return False
     if situation.spec.recovery_policy == "None":
         return pod.finished
-    return pod.finished or pod.down or (pod.restarted and forgiven.get(pod.uid) != pod.restarts)
+    return pod.finished or pod.down or (pod.restarted and forgiven != pod.restarts)
 
 
 def _update_health(situation: Situation, replica: Replica) -> None:
     health, pods = replica.health, replica.pods.values()
     if replica.ready and health == _WELL and not any(pod.restarts for pod in pods):
         return
-    forgiven = {pod.uid: count for pod in pods if (count := dict(health.forgiven).get(pod.uid))}
-    for pod in pods:
+    forgiven = {worker: count for worker, count in health.forgiven if worker in replica.pods}
+    since, failing = dict(health.failing), {}
+    for worker, pod in replica.pods.items():
         if pod.ready and pod.restarts and not 0 < pod.last_start < pod.ready_changed - RESTART_REPORT_SECONDS:
-            forgiven[pod.uid] = pod.restarts
-    since = dict(health.failing)
-    failing = {pod.uid: since.get(pod.uid, situation.now) for pod in pods if _is_failing(situation, pod, forgiven)}
+            forgiven[worker] = pod.restarts
+        if _is_failing(situation, pod, forgiven.get(worker)):
+            failing[worker] = since.get(worker, ceil(situation.now))
     rebuilds = health.rebuilds
     if (
         rebuilds
@@ -98,13 +100,14 @@ def _overdue(situation: Situation, replicas: Sequence[Replica], what: str) -> li
     pulling = any(pod.pulling for replica in replicas for pod in replica.pods.values())
     for replica in replicas:
         since = dict(replica.health.failing)
-        for pod in replica.pods.values():
-            if pod.uid not in since or (pulling and not pod.finished):
+        for worker, pod in replica.pods.items():
+            if worker not in since or (pulling and not pod.finished):
                 continue
-            counts = not pod.evicted and pod.uid != replica.health.blamed
-            if situation.waits_until(since[pod.uid] + max(grace, delay if counts else 0)):
+            counts = not pod.evicted and worker != replica.health.blamed
+            wait = max(grace, delay if counts else 0)
+            if wait and situation.waits_until(since[worker] + wait):
                 continue
-            replica.health = replica.health._replace(rebuilds=replica.health.rebuilds + counts, blamed=pod.uid)
+            replica.health = replica.health._replace(rebuilds=replica.health.rebuilds + counts, blamed=worker)
             situation.plan.evidence.append(Event("Warning", "PodFailed", f"Rebuilding {what}: {evidence(pod)}"))
             situation.plan.rebuilds.append(pod.cause.reason if pod.cause else "ContainerFailed")
             return [pod]

@@ -31,7 +31,7 @@ def preflight(situation: Situation) -> None:
     """Holds the rollout until the API server has accepted one pod of each of the update revision's shapes."""
     if not situation.valid or situation.stopped or not any(has_work(situation, group) for group in situation.groups):
         return
-    key = (situation.update, tuple(situation.restart_times.items()), situation.live)
+    key = (situation.update, tuple(situation.restart_times.items()), situation.live.chain)
     outcome = situation.memo.dry_runs.get(key)
     if outcome is not None and outcome.error is None:
         return

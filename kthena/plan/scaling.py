@@ -20,9 +20,11 @@ def scale_groups(situation: Situation) -> None:
     budget = situation.budget
     for group in expendable_groups(situation, fleet.regular(situation.groups), budget.desired):
         group.tear_down(Teardown.REMOVE)
+    if not situation.may_roll and sum(group.surge for group in situation.staying) > budget.max_surge:
+        fleet.retire_surge(situation.groups, budget)
     # Groups join as fast as their pods can be made, so that a large bring-up is not planned over and over.
     room = MAX_CREATES - sum(_unmade(group) for group in situation.active if group.teardown is None)
-    for ordinal in fleet.grow(situation.groups, budget.desired):
+    for ordinal in fleet.grow(situation.groups, budget.desired, budget.partition):
         if room <= 0:
             break
         add_group(situation, ordinal, revision_for_new_group(situation, ordinal))
@@ -69,7 +71,7 @@ def scale_roles(situation: Situation, group: Group) -> None:
         surplus = _expendable(situation, fleet.regular(replicas) if desired else replicas, desired, cost)
         for replica in surplus:
             replica.tear_down(Teardown.REMOVE)
-        for ordinal in fleet.grow(replicas, desired):
+        for ordinal in fleet.grow(replicas, desired, situation.role_budget(role, desired).partition):
             if revision := _revision_for_new_replica(situation, group, replicas, role, ordinal):
                 group.replicas.append(Replica(role=role, ordinal=ordinal, revision=revision))
         changed = True

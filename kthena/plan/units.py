@@ -60,8 +60,8 @@ class Replica(Unit):
     @property
     def causes(self) -> Iterator[Trouble]:
         """A restart that a pod has recovered from is no cause."""
-        for _, pod in sorted(self.pods.items()):
-            if pod.cause and (pod.down or pod.finished or (pod.uid, pod.restarts) not in self.health.forgiven):
+        for worker, pod in sorted(self.pods.items()):
+            if pod.cause and (pod.down or pod.finished or (worker, pod.restarts) not in self.health.forgiven):
                 yield pod.cause
 
     @property

@@ -1,5 +1,6 @@
 """Turns the units, as the plan has left them, into writes."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 from kthena.api import names
@@ -26,6 +27,7 @@ def plan_writes(situation: Situation) -> list[list[Write]]:
     writer = _Writer(situation)
     for group in situation.active:
         writer.add(group)
+    situation.memo.recheck_from = writer.next_to_recheck
     of_serving = writer.companions.of_serving()
     pruned_first, pruned_last = writer.companions.prune()
     return [
@@ -52,10 +54,12 @@ class _Writer:
         self.before_pods: list[Write] = []
         self.creates: list[Write] = []
         self.after_pods: list[Write] = []
+        self._creates_by_lane = Counter[tuple[str, str]]()
         self._dead = set(situation.dead_pods)
         # After an edit or a restart every group is rendered again to check its objects. That is spread over several
         # plans, so that it holds up neither the event loop nor, with it, the lease.
         self._pods_to_recheck = max(MAX_CREATES, len(situation.holdings.pods) // 8)
+        self.next_to_recheck = 0
 
     def add(self, group: Group) -> None:
         said = self._said()
@@ -110,7 +114,8 @@ class _Writer:
         standing = [replica for replica in group.replicas if replica.teardown is None]
         refills = situation.spec.recovery_policy == "None"
         lacking = [each for each in standing if len(each.pods) < each.size and (refills or not each.whole)]
-        if lacking and len(self.creates) >= MAX_CREATES:
+        # Counted for each shape, so that one which a quota refuses cannot keep the others from healing.
+        if lacking and all(self._creates_by_lane[each.revision, each.role] >= MAX_CREATES for each in lacking):
             # Its turn comes in a later plan, which the writes of this one bring about.
             self._hold(group, standing)
             return None
@@ -164,7 +169,9 @@ class _Writer:
         remembered = situation.memo.groups[group.ordinal]
         result = None if fresh else remembered.rendered
         if result is None or not situation.recall.is_fresh(result, (blueprint, slots)):
-            if not fresh and self._pods_to_recheck <= 0:
+            if not fresh and (self._pods_to_recheck <= 0 or group.ordinal < situation.memo.recheck_from):
+                if self._pods_to_recheck <= 0:
+                    self.next_to_recheck = self.next_to_recheck or group.ordinal
                 situation.plan.wake_at = situation.now
                 return None
             result = situation.recall.computed((blueprint, slots), render)
@@ -186,6 +193,7 @@ class _Writer:
                 annotations[names.RESTARTED_AT] = format_time(asked, "microseconds")
             if not annotations:
                 del pods[name]["metadata"]["annotations"]
+            self._creates_by_lane[replica.revision, replica.role] += 1
             self.creates.append(
                 Write("create", POD, name, pods[name], lane=(replica.revision, replica.role), needs=needs)
             )

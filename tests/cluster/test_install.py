@@ -78,6 +78,15 @@ def test_rights_follow_the_plugins_that_may_load():
     assert declared - core == {"services", "deployments", "secrets"}
 
 
+def test_installs_in_two_namespaces_share_no_object():
+    first, second = set(), set()
+    for found, name in ((first, "a"), (second, "b")):
+        for each in Install(Registry(), namespace=name, with_crd=False, watch_namespaces=[f"team-{name}"]).objects():
+            found |= by_identity(json.dumps(each)).keys()
+
+    assert len(first) == 11 and not first & second
+
+
 def test_no_name_is_one_of_upstreams_and_no_right_is_a_wildcard():
     objects = Install(Registry(), with_crd=False).objects()[1:]
 

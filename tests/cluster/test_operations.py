@@ -190,13 +190,14 @@ def test_confined_to_namespaces_it_needs_no_other_right_and_names_one_that_is_mi
 def test_readyz_says_what_is_missing(site, start):
     proxy, port = Proxy(site.box), free_port()
     site.cleanup.callback(proxy.close)
-    proxy.decide = lambda seen: 403 if seen.path.endswith("/pods") else None
+    proxy.decide = lambda seen: 403 if seen.path.endswith("/pods") or "/leases" in seen.path else None
 
-    start(f"--metrics-port={port}", kubeconfig=proxy.kubeconfig())
+    start("--leader-elect", f"--metrics-port={port}", kubeconfig=proxy.kubeconfig(), until="WARNING cannot take")
 
     assert fetch(f"http://127.0.0.1:{port}/readyz") == (
         503,
-        "permission is missing to list and watch pods in all namespaces\n",
+        "permission is missing to list and watch pods in all namespaces\n"
+        f"cannot take the Lease {HOME}/{install.NAME}: injected\n",
     )
 
 
@@ -225,8 +226,11 @@ def refusal(site, manifest):
 
 
 def test_the_webhook_refuses_what_validate_refuses_and_never_blocks_a_stop(site, start, webhook_port):
-    start(*FLAGS, f"--port={webhook_port}", until="/validate")
-    bad = serving(role(pod=template(comand=["x"])), replicas=-1, plugins=[plugin("stamp", vaule="x")])
+    proxy = Proxy(site.box)
+    site.cleanup.callback(proxy.close)
+    proxy.decide = lambda seen: 403 if seen.path.endswith("/gateways") else None
+    start(*FLAGS, f"--port={webhook_port}", until="/validate", kubeconfig=proxy.kubeconfig())
+    bad = serving(role("Upper", pod=template(comand=["x"])), plugins=[plugin("stamp", vaule="x")])
 
     message = site.until(lambda: "denied the request" in (found := refusal(site, bad)) and found, "the webhook")
 
@@ -234,6 +238,8 @@ def test_the_webhook_refuses_what_validate_refuses_and_never_blocks_a_stop(site,
         line.split(": ", 1)[1] for line in kthena("validate", "-", *FLAGS, stdin=json.dumps(bad)).stderr.splitlines()
     ]
     assert len(offline) == 3 and all(problem in message for problem in offline) and site.get() is None
+    assert refusal(site, serving(name="unread", plugins=[plugin("gateway-route", gateways=[{"name": "any"}])])) == ""
+    site.delete(MODEL_SERVING, "unread")
     uses_preset = serving(plugins=[{"name": "preset", "config": {"name": "house"}}])
     assert "house" in refusal(site, uses_preset)
     preset = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "house"}, "data": {"plugins": "[]"}}

@@ -1,6 +1,7 @@
 """Upstream's flags, the rate limit and the limits on events."""
 
 import asyncio
+import json
 
 import pytest
 
@@ -30,7 +31,7 @@ def test_every_flag_of_upstreams_is_accepted(tmp_path):
     flags = """--master= --controllers=* --workers 5 --leader-elect=false --kube-api-qps=0 --kube-api-burst=0
         --enable-webhook=true --port=8443 --webhook-timeout=30 --tls-cert-file=/etc/tls/tls.crt
         --tls-private-key-file=/etc/tls/tls.key --cert-secret-name=a --service-name=b --debug-port=0
-        --autoscaling-sync-period-seconds 15 --v=2 --logtostderr"""
+        --autoscaling-sync-period-seconds 15 --v=2 -v=2 --logtostderr"""
 
     *notices, error = kthena("run", *flags.split(), f"--kubeconfig={tmp_path}/absent").stderr.splitlines()
 
@@ -38,6 +39,12 @@ def test_every_flag_of_upstreams_is_accepted(tmp_path):
         *("--debug-port", "--autoscaling-sync-period-seconds", "--logtostderr")
     ]
     assert error.startswith("no kubeconfig at")
+
+
+def test_a_fatal_error_is_json_too_when_the_log_is():
+    done = kthena("run", "--log-format=json", "--allow-plugins=nonesuch")
+
+    assert done.returncode == 1 and "no plugin 'nonesuch'" in json.loads(done.stderr)["message"]
 
 
 def test_events_are_merged_and_a_flood_of_normal_ones_hides_no_warning(monkeypatch):

@@ -3,6 +3,11 @@
 app.kubernetes.io/name: kthena-modelserving
 {{- end }}
 
+{{/* Ends the names of cluster-scoped objects, which installs in several namespaces must not share. */}}
+{{- define "kthena.suffix" -}}
+{{ if ne .Release.Namespace "kthena-system" }}-{{ .Release.Namespace }}{{ end }}
+{{- end }}
+
 {{- define "kthena.metadata" -}}
 metadata:
   name: {{ .name }}

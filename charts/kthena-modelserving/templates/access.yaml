@@ -1,4 +1,5 @@
 {{- $home := .Release.Namespace }}
+{{- $suffix := include "kthena.suffix" . }}
 {{- $cluster := .Values.rules.cluster }}
 {{- $own := include "kthena.keptByName" (dict "group" "coordination.k8s.io" "resource" "leases" "name" "kthena-modelserving") | fromYamlArray }}
 {{- if .Values.watchNamespaces }}
@@ -8,12 +9,12 @@
 {{- end }}
 {{- if .Values.webhook }}
 {{- $own = concat $own (include "kthena.keptByName" (dict "group" "" "resource" "secrets" "name" "kthena-modelserving-webhook-certs") | fromYamlArray) }}
-{{- $cluster = append $cluster (dict "apiGroups" (list "admissionregistration.k8s.io") "resources" (list "validatingwebhookconfigurations") "verbs" (list "get" "update") "resourceNames" (list "kthena-modelserving-webhook")) }}
+{{- $cluster = append $cluster (dict "apiGroups" (list "admissionregistration.k8s.io") "resources" (list "validatingwebhookconfigurations") "verbs" (list "get" "update") "resourceNames" (list (print "kthena-modelserving-webhook" $suffix))) }}
 {{- end -}}
 apiVersion: v1
 kind: ServiceAccount
 {{ include "kthena.metadata" (dict "name" "kthena-modelserving" "namespace" $home) }}
-{{- include "kthena.granted" (dict "name" "kthena-modelserving" "rules" $cluster "home" $home) }}
+{{- include "kthena.granted" (dict "name" (print "kthena-modelserving" $suffix) "rules" $cluster "home" $home) }}
 {{- include "kthena.granted" (dict "name" "kthena-modelserving-own" "namespace" $home "rules" $own "home" $home) }}
 {{- range .Values.watchNamespaces }}
 {{- include "kthena.granted" (dict "name" "kthena-modelserving" "namespace" . "rules" $.Values.rules.namespaced "home" $home) }}

@@ -9,7 +9,7 @@ spec:
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
-{{ include "kthena.metadata" (dict "name" "kthena-modelserving-webhook") }}
+{{ include "kthena.metadata" (dict "name" (print "kthena-modelserving-webhook" (include "kthena.suffix" .))) }}
 webhooks:
   - name: kthena-modelserving.workload.serving.volcano.sh
     admissionReviewVersions: [v1]
