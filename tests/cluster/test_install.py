@@ -82,7 +82,7 @@ def test_installs_in_two_namespaces_share_no_object():
     first, second = set(), set()
     for found, name in ((first, "a"), (second, "b")):
         for each in Install(Registry(), namespace=name, with_crd=False, watch_namespaces=[f"team-{name}"]).objects():
-            found |= by_identity(json.dumps(each)).keys()
+            found.update(by_identity(json.dumps(each)))
 
     assert len(first) == 11 and not first & second
 

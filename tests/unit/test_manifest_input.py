@@ -306,7 +306,7 @@ def test_an_absurd_count_is_refused_without_memory_growing(manifest, path):
     finally:
         tracemalloc.stop()
     assert error.startswith(f"<stdin>:1: {path}: asks for 2,000,000,00")
-    assert error.endswith("pods; one ModelServing may have at most 50,000")
+    assert error.endswith("ModelServing may have at most 50,000" if path == "spec.replicas" else "at most 5,000")
     assert peak < 20_000_000
 
 
