@@ -11,7 +11,8 @@ Path = tuple[str | int, ...]
 
 
 def canonical(value: Any) -> bytes:
-    return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
+    """With sorted keys, and packed."""
+    return bytes(memoryview(orjson.dumps(value, option=orjson.OPT_SORT_KEYS)))
 
 
 def clone(value: Any) -> Any:

@@ -189,7 +189,8 @@ class Catalog:
         if label not in self._blueprints:
             revision = self.revisions.get(label)
             inputs = (
-                revision and revision.data,
+                # By text, as the copy that comes back from the server is the one that was just stored.
+                revision and revision.data and (revision.data.written_digest, revision.role_hashes),
                 self._live,
                 self.counts,
                 self.stands_for_spec and label == self.update,

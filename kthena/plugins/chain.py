@@ -6,6 +6,7 @@ from functools import cached_property
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
+import orjson
 import pluggy
 
 from kthena import hookspecs
@@ -48,6 +49,7 @@ class Chain:
             {link.name: link.plugin for link in reversed(self.links) if link.plugin is not None}
         )
         self._implementing: dict[str, tuple[Link, ...]] = {}
+        self._trail: list[tuple[Link, bytes]] = []
 
     def implementing(self, hook: str) -> tuple[Link, ...]:
         if hook not in self._implementing:
@@ -77,8 +79,18 @@ class Chain:
         return hooks
 
     def on_pod_create(self, pod: Pod, ctx: PodContext) -> None:
-        if self.implementing("on_pod_create"):
+        if not self.implementing("on_pod_create"):
+            return
+        # The pod is checked once, at the end. If anything is wrong, the trail shows which plugin began it.
+        check, self._trail = checks.identity_guard(pod), []
+        try:
             self._hooks.on_pod_create(pod=pod, ctx=ctx)
+            check(pod)
+        except Exception:
+            for link, left in self._trail:
+                with link.guard("on_pod_create"):
+                    check(orjson.loads(left))
+            raise
 
     def podgroup_strategy(self, pods: Sequence[Pod], ctx: GroupContext) -> ResolvedGang | None:
         gang: _AuthoredGang | None = self._hooks.podgroup_strategy(pods=pods, ctx=ctx)
@@ -150,16 +162,16 @@ class Chain:
     def _prepare_on_pod_create(self, link: Link, pod: Pod, ctx: PodContext) -> Prepared:
         if not link.scope.covers(ctx.role_name, entry=ctx.is_entry):
             return None
-        check_identity = checks.identity_guard(pod)
 
         def check(result: object) -> None:
             checks.nothing(result)
-            check_identity()
-            # Copying proves that the pod is still JSON, and keeps later plugins from changing this one's config.
-            # A wrapper may hold on to parts of the pod, so then they must stay in place.
-            fresh = clone(pod)
+            if isinstance(pod.get("metadata"), dict):
+                pod["metadata"].setdefault("annotations", {})
+            self._trail.append((link, left := orjson.dumps(pod)))
+            # The copy keeps later plugins from changing this one's config. A wrapper may hold on to parts of the pod,
+            # so then they must stay in place.
             if not self._wraps_pods:
-                pod.update(fresh)
+                pod.update(orjson.loads(left))
 
         return {"pod": pod, "ctx": ctx}, check
 

@@ -166,19 +166,18 @@ def text_map(value: Any, what: str) -> Mapping[str, str]:
 
 
 def _all_of(kind: type, items: Iterable[object]) -> bool:
-    # By type and not by item: this runs after every plugin, for every pod.
-    return all(issubclass(each, kind) for each in set(map(type, items)))
+    return all(isinstance(item, kind) for item in items)
 
 
-def identity_guard(pod: Pod) -> Callable[[], None]:
+def identity_guard(pod: Pod) -> Callable[[Pod], None]:
     """A check, to run after a hook, that the pod is still the same pod."""
     expected = _identity(pod)
 
-    def check() -> None:
-        if (found := _identity(pod)) != expected:
+    def check(shaped: Pod) -> None:
+        if (found := _identity(shaped)) != expected:
             key = next(key for key, old, new in zip(_IDENTITY, expected, found, strict=True) if old != new)
             raise ContractError(f"changed the pod's {key}, which only the controller may set")
-        _check_outline(pod)
+        _check_outline(shaped)
 
     return check
 

@@ -9,7 +9,7 @@ import orjson
 from kthena.api import names
 from kthena.api.models import ModelServing, PluginScope, Role
 from kthena.api.names import IDENTITY_LABELS, Label
-from kthena.k8s.objects import Object
+from kthena.k8s.objects import Object, pack
 from kthena.plugins.chain import Chain
 from kthena.plugins.cluster import Cluster
 from kthena.plugins.contexts import GroupContext, PodContext, RoleContext
@@ -129,5 +129,5 @@ class Blueprint:
             }
             spec = {"containers": [], **template.spec, "schedulerName": self.data.scheduler_name}
             pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
-            self._templates[role, entry] = orjson.dumps(pod)
+            self._templates[role, entry] = pack(pod)
         return self._templates[role, entry]

@@ -56,7 +56,7 @@ class RevisionData:
             "shapedBy": sorted(self.shaped_by),
         }
 
-    @cached_property
+    @property
     def json(self) -> Object:
         roles = [
             role.model_dump(mode="json", by_alias=True, exclude_defaults=True, include=_SHAPE_FIELDS)
