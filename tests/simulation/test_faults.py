@@ -26,6 +26,8 @@ SETTINGS = settings(
     derandomize=not LONG,
     deadline=None,
     database=None,
+    # Shrinking takes minutes, and the steps that failed are printed without it.
+    phases=[Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
 
@@ -212,9 +214,7 @@ def looser(function, **change):
 )
 def test_a_broken_planner_is_caught(monkeypatch, module, name, broken, complaint):
     monkeypatch.setattr(module, name, broken)
-    until_caught = settings(
-        SETTINGS, max_examples=300, derandomize=True, phases=[Phase.generate], report_multiple_bugs=False
-    )
+    until_caught = settings(SETTINGS, max_examples=300, derandomize=True, report_multiple_bugs=False)
 
     with pytest.raises(AssertionError, match=complaint):
         run_state_machine_as_test(machine("groups"), settings=until_caught)
