@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import lru_cache
 from typing import Any, Self
 from urllib.parse import quote, urlencode
@@ -22,7 +22,8 @@ MAX_IN_FLIGHT = 32
 PAGE_SIZE = 500
 # The server gives up on a request after 60 s, so after this one a write can no longer land.
 REQUEST_SECONDS = 65
-# The server sends a bookmark every minute, so a watch that is quiet for longer is dead.
+# The server sends a bookmark every minute, except for a kind that has never changed. A watch that is quiet for longer
+# may be dead, and is opened again.
 WATCH_SILENCE_SECONDS = 90.0
 _TIMEOUT = aiohttp.ClientTimeout(total=REQUEST_SECONDS, sock_connect=10)
 _MAX_THROTTLED_TRIES = 8
@@ -132,23 +133,24 @@ class Client:
             return answer
 
     async def watch(self, kind: Kind, namespace: str | None, since: str, params: Params) -> AsyncGenerator[Object]:
-        """Events until the server ends the watch. An error event, such as 410, is raised."""
+        """Events until the watch ends or goes quiet. An error event, such as 410, is raised."""
         query = {"watch": "true", "resourceVersion": since, "allowWatchBookmarks": "true", **params}
         query["timeoutSeconds"] = str(random.randint(1800, 3000))
         timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=WATCH_SILENCE_SECONDS)
         async with self._send("GET", _path(kind, namespace), query, timeout) as response:
-            # Split here, as one object can outgrow aiohttp's line limit. A line cut short is dropped.
-            rest = b""
-            async for chunk in response.content.iter_any():
-                *lines, rest = (rest + chunk).split(b"\n")
-                for line in filter(None, lines):
-                    try:
-                        event = orjson.loads(line)
-                    except orjson.JSONDecodeError:
-                        raise ApiError(0, "the watch sent a line that is not JSON") from None
-                    if event["type"] == "ERROR":
-                        raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
-                    yield event
+            with suppress(aiohttp.SocketTimeoutError):
+                # Split here, as one object can outgrow aiohttp's line limit. A line cut short is dropped.
+                rest = b""
+                async for chunk in response.content.iter_any():
+                    *lines, rest = (rest + chunk).split(b"\n")
+                    for line in filter(None, lines):
+                        try:
+                            event = orjson.loads(line)
+                        except orjson.JSONDecodeError:
+                            raise ApiError(0, "the watch sent a line that is not JSON") from None
+                        if event["type"] == "ERROR":
+                            raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
+                        yield event
 
     @asynccontextmanager
     async def _send(

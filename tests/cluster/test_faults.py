@@ -1,5 +1,8 @@
 """Faults between the controller and a real API server. After each, nothing healthy was replaced and it converges."""
 
+import asyncio
+import time
+
 import pytest
 
 from kthena import MODEL_SERVING, Label
@@ -83,15 +86,18 @@ class TestThroughAProxy:
 
         rolls_cleanly(site)
 
-    def test_a_silent_watch_is_noticed_at_rest_too(self, site, proxy):
+    def test_a_silent_watch_is_opened_again_at_rest_too_with_no_warning(self, site, proxy, caplog):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(client, "WATCH_SILENCE_SECONDS", 1)
             cut = proxy.spoil_watches("modelservings", "cut")
             site.annotate("example.com/touched", "yes")
             site.until(lambda: set(proxy.watches("modelservings")) - set(cut), "a watch with the short limit")
             proxy.spoil_watches("modelservings", "silent")
+        caplog.clear()
 
         rolls_cleanly(site)
+
+        assert "watching" not in caplog.text
 
     def test_429_holds_every_request_back_for_as_long_as_it_asks(self, site, proxy):
         throttle = [429]
@@ -118,6 +124,22 @@ class TestThroughAProxy:
         assert {("POST", "pods"), ("DELETE", "pods"), ("PUT", "configmaps"), ("POST", "controllerrevisions")} < spoiled
         assert len(site.list(CONTROLLER_REVISION, {Label.NAME: "llm"})) == 2
         site.condition("Reconciled", True)
+
+
+def test_a_rate_limit_spaces_the_requests_after_its_burst(site):
+    proxy = Proxy(site.box)
+    site.cleanup.callback(proxy.close)
+
+    async def ask():
+        async with client.Client(Credentials(str(proxy.kubeconfig()))) as connection:
+            connection.limit_rate(20, burst=2)
+            started = time.monotonic()
+            await asyncio.gather(*(connection.request("GET", "/version") for _ in range(8)))
+            return started
+
+    started = site.api.run(ask())
+
+    assert len(proxy.seen) == 8 and proxy.seen[-1].at - started >= 6 / 20 - 0.01
 
 
 def test_a_namespace_that_is_being_deleted_is_not_fought(site):

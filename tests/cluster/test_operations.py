@@ -97,9 +97,8 @@ def test_sigterm_hands_a_rollout_to_the_standby_without_waiting_for_the_lease(si
 def test_a_leader_that_cannot_renew_stops_writing_before_its_lease_runs_out_and_exits(site, start):
     proxy = Proxy(site.box)
     site.cleanup.callback(proxy.close)
-    flags = ("--leader-elect", "--lease-seconds=3")
-    first = start(*flags, name="first", kubeconfig=proxy.kubeconfig())
-    start(*flags, name="second", until="standing by")
+    first = start("--leader-elect", "--lease-seconds=4", name="first", kubeconfig=proxy.kubeconfig())
+    start("--leader-elect", name="second", until="standing by")
     site.up(version("app:v1"))
     history = site.history()
 
@@ -109,7 +108,7 @@ def test_a_leader_that_cannot_renew_stops_writing_before_its_lease_runs_out_and_
 
     assert first.exit_code == 1 and "lost the Lease" in first.output()
     renewed = max(seen.at for seen in proxy.seen if "/leases" in seen.path and not seen.fault)
-    assert max(seen.at for seen in proxy.seen if seen.method != "GET") < renewed + 3
+    assert max(seen.at for seen in proxy.seen if seen.method != "GET") < renewed + 4
     site.scale(7)
     site.available()
     assert history.fewest_ready(2) == 5 and list(history.created().values()) == [1] * 14
@@ -118,12 +117,11 @@ def test_a_leader_that_cannot_renew_stops_writing_before_its_lease_runs_out_and_
 def test_a_leader_that_wakes_after_its_lease_was_taken_writes_nothing(site, start):
     proxy = Proxy(site.box)
     site.cleanup.callback(proxy.close)
-    flags = ("--leader-elect", "--lease-seconds=3")
-    first = start(*flags, name="first", kubeconfig=proxy.kubeconfig())
+    first = start("--leader-elect", "--lease-seconds=4", name="first", kubeconfig=proxy.kubeconfig())
     site.up(version("app:v1"))
     os.kill(first.pid, signal.SIGSTOP)
     site.apply(version("app:v2"))
-    start(*flags, name="second")
+    start("--leader-elect", name="second")
     site.available()
     before, asleep = site.uids(), len(proxy.seen)
 

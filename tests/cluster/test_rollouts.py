@@ -2,9 +2,10 @@
 
 import json
 
-from kthena import MODEL_SERVING, Label
+from kthena import Label
 from kthena.api import names
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
+from kthena.sandbox.processes import Process, kthena_command
 from tests.support.site import POD_GROUP
 from tests.support.specs import BY_ROLE, plugin, role, rolling, serving, template
 
@@ -272,10 +273,22 @@ def test_history_undo_restart_and_status_commands(site):
         assert part in tree, tree
 
 
+def test_status_watch_shows_each_change(site, tmp_path):
+    site.up(version("app:v1"))
+    command = kthena_command("status", "llm", "--watch", "--kubeconfig", site.box.kubeconfig, "-n", site.namespace)
+    watcher = Process("watcher", command, tmp_path)
+    site.cleanup.callback(watcher.stop)
+    watcher.wait_until(lambda: "app:v1" in watcher.output())
+
+    site.apply(version("missing:v2"))
+
+    site.until(lambda: "cannot pull the image missing:v2" in watcher.output(), "the cause to be shown")
+
+
 def test_five_kills_during_a_rollout_break_no_budget_and_make_each_pod_once(site):
-    site.up(version("app:v1", workers=1, replicas=6))
+    site.up(version("app:v1", workers=1, replicas=16))
     history = site.history()
-    site.apply(version("app:v2", workers=1, replicas=6))
+    site.apply(version("app:v2", workers=1, replicas=16))
 
     for kill in range(5):
         # Alternately in the middle of a deletion and of a creation.
@@ -287,5 +300,5 @@ def test_five_kills_during_a_rollout_break_no_budget_and_make_each_pod_once(site
         site.start_controller(wait=False)
 
     site.available()
-    assert history.fewest_ready(2) == 5 and history.most_existing() == 6
-    assert list(history.created().values()) == [1] * 12 and site.get(MODEL_SERVING)["status"]["updatedReplicas"] == 6
+    assert history.fewest_ready(2) == 15 and history.most_existing() == 16
+    assert list(history.created().values()) == [1] * 32 

@@ -12,7 +12,13 @@ from tests.support.site import SERVICE
 from tests.support.specs import plugin, role, serving
 
 
+PARSED = []
+
+
 class Counted(Plugin):
+    def model_post_init(self, context):
+        PARSED.append(self)
+
     @hookimpl
     def on_pod_create(self):
         pass
@@ -25,7 +31,7 @@ def test_work_is_bounded_in_a_bring_up_an_event_and_a_restart():
 
     creates = [sum(write.kind == POD for write in made.writes) for made in rehearsal.plans()]
     assert [count for count in creates if count] == [MAX_CREATES, MAX_CREATES, 200] and usage.calls < 1200 * 1.5
-    assert len(rehearsal.world.children(SERVICE)) == 240
+    assert len(rehearsal.world.children(SERVICE)) == 240 and len(PARSED) == 1
 
     rehearsal.settle()
     rehearsal.world.remove(POD, "llm-77-server-0-3")
