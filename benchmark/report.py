@@ -36,7 +36,6 @@ def _rows(sizes: Sequence[int], many: int) -> Iterator[Row]:
         yield Row(f"Restart over {size:,} pods: writes", f"{ours}/writes on restart", target=0)
         if large:
             yield Row(f"Restart over {size:,} pods: ready", f"{ours}/restart", f"floor/{size}/list", 3, " x list")
-            yield Row(f"Restart over {size:,} pods: idle again", f"{ours}/idle", f"floor/{size}/list", None, " x list")
     what = f"{many:,} ModelServings of one group"
     yield Row(f"{what}: bring up", "controller/many/up", "floor/many/up", None, " x floor")
     yield Row(f"{what}: StatefulSets, pods alone", "statefulset/many/up", "floor/many/up", None, " x floor")

@@ -148,27 +148,27 @@ async def controller(pods: int, command: Command | None, *, with_neighbours: boo
         await subject.stop()
         rig.requests()
         await subject.start()
-        figures |= await _start_up(subject, port) if command is None else {}
+        figures |= {"restart": await timed(_until_ready(port))} if command is None else {}
         await asyncio.sleep(REST_SECONDS)
+        await _until_idle(subject)
         await rig.quiet()
         figures["memory"] = max(figures["memory"], subject.peak_mib())
         return figures | {"writes on restart": sum(each["verb"] in _WRITES for each in rig.requests())}
 
 
-async def _start_up(subject: Controller, port: int) -> Figures:
-    """The seconds until it says that it is ready, and until it has been over every group and gone idle."""
-    started, figures = time.perf_counter(), Figures()
+async def _until_ready(port: int) -> None:
     async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as session, asyncio.timeout(120):
-        while not figures:
+        while True:
             await asyncio.sleep(0.05)
             with suppress(aiohttp.ClientError):
                 async with session.get("/readyz", raise_for_status=True):
-                    figures["restart"] = time.perf_counter() - started
-        cpu = 0.0
-        while cpu + 0.02 < (cpu := subject.cpu_seconds()):
-            figures["idle"] = time.perf_counter() - started
-            await asyncio.sleep(1)
-    return figures
+                    return
+
+
+async def _until_idle(subject: Controller) -> None:
+    cpu, deadline = 0.0, time.monotonic() + 120
+    while cpu + 0.05 < (cpu := subject.cpu_seconds()) and time.monotonic() < deadline:  # noqa: ASYNC110
+        await asyncio.sleep(REST_SECONDS)
 
 
 async def many(make: Callable[[Rig], Contender], count: int, limit: float = 1800) -> Figures:

@@ -22,7 +22,7 @@ METRICS_PORT = 8080
 CERTIFICATE_SECRET = f"{WEBHOOK_NAME}-certs"
 SETTINGS_SECRET = f"{NAME}-plugin-settings"
 SETTINGS_FOLDER = "/etc/kthena"
-# Room for 10,000 pods.
+# Room for 10,000 pods in a few ModelServings.
 RESOURCES = {"requests": {"cpu": "200m", "memory": "256Mi"}}
 
 _RBAC = "rbac.authorization.k8s.io"

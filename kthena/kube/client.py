@@ -22,8 +22,7 @@ MAX_IN_FLIGHT = 32
 PAGE_SIZE = 500
 # The server gives up on a request after 60 s, so after this one a write can no longer land.
 REQUEST_SECONDS = 65
-# The server sends a bookmark every minute, except for a kind that has never changed. A watch that is quiet for longer
-# may be dead, and is opened again.
+# The server sends most watches a bookmark every minute. One that is quiet for longer may be dead, and is opened again.
 WATCH_SILENCE_SECONDS = 90.0
 _TIMEOUT = aiohttp.ClientTimeout(total=REQUEST_SECONDS, sock_connect=10)
 _MAX_THROTTLED_TRIES = 8

@@ -301,4 +301,4 @@ def test_five_kills_during_a_rollout_break_no_budget_and_make_each_pod_once(site
 
     site.available()
     assert history.fewest_ready(2) == 15 and history.most_existing() == 16
-    assert list(history.created().values()) == [1] * 32 
+    assert list(history.created().values()) == [1] * 32

@@ -11,7 +11,6 @@ from kthena.plugins.registry import Registry
 from tests.support.site import SERVICE
 from tests.support.specs import plugin, role, serving
 
-
 PARSED = []
 
 
