@@ -40,19 +40,19 @@ def test_every_public_manifest_comes_up_unedited(site, new_site, theirs):
     site.use_crd(real_crd("kthena-modelserving") if theirs else crd())
     site.use_crd(real_crd("volcano-podgroup"))
     manifests = [yaml.safe_load(path.read_text()) for path in files("public-manifests/*.yaml")]
-    places = [(new_site(), manifest) for manifest in manifests]
 
-    for place, manifest in places:
+    assert len(manifests) == 7
+    # One at a time: single-GPU pods would spread over the nodes that another manifest needs whole.
+    for manifest in manifests:
+        place = new_site()
         place.apply(manifest)
-
-    assert len(places) == 7
-    for place, manifest in places:
         name, spec = manifest["metadata"]["name"], manifest["spec"]
         place.available(name)
         place.condition("Reconciled", True, name=name)
         per_group = sum(each["replicas"] * (1 + each["workerReplicas"]) for each in spec["template"]["roles"])
         assert len(place.pods(name)) == spec["replicas"] * per_group
         assert len(place.list(POD_GROUP)) == spec["replicas"]
+        place.close()
 
 
 def essentials(obj, namespace):
