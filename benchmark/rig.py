@@ -10,8 +10,6 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import orjson
-
 from benchmark.workload import NAMESPACE, POD_GROUP, SERVICE
 from kthena.api.crd import crd
 from kthena.controller.install import DEFAULT_NAMESPACE
@@ -48,22 +46,12 @@ class Rig:
         self._changed = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._handled: set[tuple[str, bool]] = set()
-        self._audit_read = 0
 
     async def until(self, condition: Callable[[], object], timeout: float = 1800) -> None:
         async with asyncio.timeout(timeout):
             while not condition():
                 self._changed.clear()
                 await self._changed.wait()
-
-    def requests(self) -> list[Object]:
-        """The contender's requests since the last call, from the server's audit log."""
-        with self.plane.audit_log.open("rb") as log:
-            log.seek(self._audit_read)
-            lines = log.read().rpartition(b"\n")[0]
-        self._audit_read += len(lines)
-        events = map(orjson.loads, filter(None, lines.split(b"\n")))
-        return [each for each in events if (each["verb"] == "watch") == (each["stage"] == "ResponseStarted")]
 
     async def quiet(self, seconds: float = 1.0) -> None:
         """Waits until the contender has asked nothing for that long, or gives up on one that never rests."""

@@ -53,7 +53,7 @@ async def warmed_up(make: Callable[[Rig], _C]) -> AsyncIterator[_C]:
         try:
             await bring(contender, "create", ["warm"], 8, limit=60)
             await rig.quiet(0.3)
-            rig.requests()
+            rig.plane.new_requests()
             yield contender
         finally:
             await contender.stop()
@@ -115,10 +115,13 @@ async def _small_ones_meanwhile(rig: Rig, pods: int) -> list[float]:
 
 async def _cost_of_bring_up(subject: Controller, groups: int) -> Figures:
     await subject.rig.quiet()
-    requests = len(subject.rig.requests())
+    requests = len(subject.rig.plane.new_requests())
     await asyncio.sleep(REST_SECONDS)
     # The revision, the record and events count as requests, but not as objects.
-    return {"requests": requests / (groups * (GROUP_PODS + 3)), "requests at rest": len(subject.rig.requests())}
+    return {
+        "requests": requests / (groups * (GROUP_PODS + 3)),
+        "requests at rest": len(subject.rig.plane.new_requests()),
+    }
 
 
 async def controller(pods: int, command: Command | None, *, with_neighbours: bool) -> Figures:
@@ -131,7 +134,7 @@ async def controller(pods: int, command: Command | None, *, with_neighbours: boo
             for index in range(SAMPLES):
                 idle.append(await _small_one(rig, f"idle{index}"))
                 await rig.quiet(0.3)
-            rig.requests()
+            rig.plane.new_requests()
             up, busy = await asyncio.gather(bring(subject, "create", ["llm"], groups), _small_ones_meanwhile(rig, pods))
             figures |= {"up": up, "neighbour": median(busy) / median(idle)}
         else:
@@ -146,14 +149,14 @@ async def controller(pods: int, command: Command | None, *, with_neighbours: boo
         figures |= {"heal": median(heals), "memory": subject.peak_mib(), "cpu": subject.cpu_seconds()}
         await rig.quiet()
         await subject.stop()
-        rig.requests()
+        rig.plane.new_requests()
         await subject.start()
         figures |= {"restart": await timed(_until_ready(port))} if command is None else {}
         await asyncio.sleep(REST_SECONDS)
         await _until_idle(subject)
         await rig.quiet()
         figures["memory"] = max(figures["memory"], subject.peak_mib())
-        return figures | {"writes on restart": sum(each["verb"] in _WRITES for each in rig.requests())}
+        return figures | {"writes on restart": sum(each["verb"] in _WRITES for each in rig.plane.new_requests())}
 
 
 async def _until_ready(port: int) -> None:

@@ -12,16 +12,16 @@ Path = tuple[str | int, ...]
 
 def canonical(value: Any) -> bytes:
     """With sorted keys, and packed."""
-    return bytes(memoryview(orjson.dumps(value, option=orjson.OPT_SORT_KEYS)))
+    return pack(value, orjson.OPT_SORT_KEYS)
 
 
 def clone(value: Any) -> Any:
     return orjson.loads(orjson.dumps(value))
 
 
-def pack(value: Any) -> bytes:
+def pack(value: Any, option: int = 0) -> bytes:
     """JSON to keep for long. orjson over-allocates its buffer, so this copies it to size."""
-    return bytes(memoryview(orjson.dumps(value)))
+    return bytes(memoryview(orjson.dumps(value, option=option)))
 
 
 def digest(value: Any) -> str:

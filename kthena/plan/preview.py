@@ -26,9 +26,9 @@ from kthena.render.live import read_live
 _REHEARSED_PODS = 512
 
 
-def check(manifest: Object, registry: Registry, source: Source, *, spelling: bool = True) -> list[Problem]:
+def check(manifest: Object, registry: Registry, source: Source) -> list[Problem]:
     """Everything that is wrong with a manifest that is about to be applied."""
-    misspelt = spelling_problems(manifest) if spelling else []
+    misspelt = spelling_problems(manifest)
     metadata = manifest.get("metadata")
     if not isinstance(metadata, dict) or any(problem.path.startswith("metadata") for problem in misspelt):
         if not misspelt:

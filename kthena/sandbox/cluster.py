@@ -9,8 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-import orjson
-
 from kthena.api.crd import crd
 from kthena.api.names import MODEL_SERVING, Label
 from kthena.controller.install import DEFAULT_NAMESPACE, Install
@@ -43,7 +41,7 @@ class Sandbox:
         self._cleanup = ExitStack()
         self.controller: Process | None = None
         self.controller_flags: tuple[str, ...] = ()
-        self._audit_read, self._audited = 0, list[Object]()
+        self._audited: list[Object] = []
 
     def __enter__(self) -> Self:
         binaries = find_binaries()
@@ -120,12 +118,7 @@ class Sandbox:
 
     def controller_requests(self) -> list[Object]:
         """The API server's audit events for the controller, oldest first. A watch counts once, when it starts."""
-        with self.plane.audit_log.open("rb") as log:
-            log.seek(self._audit_read)
-            whole_lines, _, _ = log.read().rpartition(b"\n")
-        self._audit_read += len(whole_lines)
-        events = map(orjson.loads, filter(None, whole_lines.split(b"\n")))
-        self._audited += [each for each in events if (each["verb"] == "watch") == (each["stage"] == "ResponseStarted")]
+        self._audited += self.plane.new_requests()
         return list(self._audited)
 
     def pods(self, name: str, namespace: str = "default") -> list[Object]:

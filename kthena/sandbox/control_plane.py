@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
+import orjson
+
 from kthena.controller.certificates import generate
 from kthena.controller.install import DEFAULT_NAMESPACE, NAME
 from kthena.k8s.objects import Object
@@ -32,6 +34,7 @@ class ControlPlane:
         self.client_certificate, self.client_key = folder / "client.crt", folder / "client.key"
         """They stand for the user `certificate-holder`, who has no rights."""
         self.audit_log = folder / "audit.log"
+        self._audit_read = 0
 
     @property
     def server(self) -> str:
@@ -51,6 +54,15 @@ class ControlPlane:
             "contexts": [{"name": "sandbox", "context": context}],
         }
         return self._write(f"{name or user.rpartition(':')[2]}.kubeconfig", json.dumps(config, indent=2))
+
+    def new_requests(self) -> list[Object]:
+        """The controller's audit events since the last call, oldest first. A watch counts once, when it starts."""
+        with self.audit_log.open("rb") as log:
+            log.seek(self._audit_read)
+            whole_lines, _, _ = log.read().rpartition(b"\n")
+        self._audit_read += len(whole_lines)
+        events = map(orjson.loads, filter(None, whole_lines.split(b"\n")))
+        return [each for each in events if (each["verb"] == "watch") == (each["stage"] == "ResponseStarted")]
 
     def start_storage_and_api(self) -> None:
         groups = {ADMIN: "system:masters", CONTROLLER_USER: "system:serviceaccounts"}
