@@ -148,6 +148,15 @@ def test_the_sandbox_leaves_nothing_behind_after_ctrl_c_or_sigterm(tmp_path):
     assert [list(folder.iterdir()) for folder in folders.values()] == [[], []]
 
 
+def test_programs_in_kubebuilder_assets_come_first(monkeypatch, tmp_path):
+    (tmp_path / "etcd").touch()
+    monkeypatch.setenv("KUBEBUILDER_ASSETS", str(tmp_path))
+
+    found = find_binaries()
+
+    assert found["etcd"] == tmp_path / "etcd" and found["kube-apiserver"].is_file()
+
+
 def test_a_platform_without_the_binaries_is_told_what_to_do(monkeypatch, tmp_path):
     async def unsolvable(*_, **__):
         raise rattler.exceptions.SolverError("no candidates")

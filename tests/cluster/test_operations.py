@@ -286,6 +286,23 @@ def test_an_ageing_certificate_is_renewed_and_trusted_before_it_is_served(site, 
     assert refresh() == (new, new)
 
 
+def test_a_certificate_in_files_is_served_and_read_again(site, tmp_path):
+    files = tmp_path / "tls.crt", tmp_path / "tls.key"
+    keeper = Certificates(site.api.client, HOME, install.WEBHOOK_NAME, install.CERTIFICATE_SECRET, files)
+    listener = None
+
+    for _ in range(2):
+        for path, pem in zip(files, generate(WEBHOOK_HOST, datetime.now(UTC)), strict=True):
+            path.write_bytes(pem)
+        site.api.run(keeper.refresh())
+        listener = listener or keeper.listener_context()
+        client = ssl.create_default_context(cafile=files[0])
+        client.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        assert handshake(client, listener) == files[0].read_text()
+
+    assert site.api.get(SECRET, install.CERTIFICATE_SECRET, HOME) is None
+
+
 def handshake(client, server):
     """The certificate that the server presents, once the client has verified it for the webhook's Service."""
     to_server, to_client = ssl.MemoryBIO(), ssl.MemoryBIO()
