@@ -20,8 +20,8 @@ from kthena.kube.credentials import Credentials
 from kthena.kube.informer import Informer
 from kthena.kube.store import State, Store
 from kthena.sandbox.binaries import find_binaries
-from kthena.sandbox.control_plane import CONTROLLER_USER, ControlPlane
-from kthena.sandbox.nodes import running_status
+from kthena.sandbox.control_plane import CONTROLLER_USER, WITHOUT_KUBELETS, ControlPlane
+from kthena.sandbox.pod_status import running_status
 from kthena.sandbox.stand_ins import stand_in_crds
 
 # Without it a StatefulSet rolls one pod at a time.
@@ -106,7 +106,7 @@ async def fresh_rig() -> AsyncIterator[Rig]:
     async with AsyncExitStack() as stack:
         folder = Path(tempfile.mkdtemp(prefix="kthena-bench-"))
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        plane = ControlPlane(await asyncio.to_thread(find_binaries), folder, api_flags=[FEATURE_GATE])
+        plane = ControlPlane(await asyncio.to_thread(find_binaries), folder, api_flags=[FEATURE_GATE, WITHOUT_KUBELETS])
         stack.callback(plane.stop)
         plane.start_storage_and_api()
         credentials = Credentials(str(plane.kubeconfig()))

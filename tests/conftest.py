@@ -5,6 +5,9 @@ from kthena.testing import Sandbox
 from tests.support.plugins import CLASSES, FLAGS
 from tests.support.site import Site
 
+# They need containerd, so they run only when they are named: `tox -e e2e`.
+collect_ignore = ["e2e"]
+
 
 @pytest.fixture(scope="session")
 def sandbox():

@@ -2,13 +2,11 @@
 
 import os
 import pty
-import shutil
 import signal
 import subprocess
 import sys
 import venv
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 import rattler
@@ -19,25 +17,13 @@ from kthena.sandbox.binaries import find_binaries
 from kthena.sandbox.control_plane import CONTROLLER_USER
 from kthena.sandbox.processes import Process, kthena_command
 from kthena.testing import wait_for
+from tests.support.programs import build_wheel, copy_source, processes_in, run
 from tests.support.specs import role, serving, template
-
-PROJECT = Path(__file__).parent.parent
-
-
-def run(*command, cwd=None):
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    """A copy, so that building leaves the checkout clean."""
-    folder = tmp_path_factory.mktemp("source")
-    for name in ("kthena", "plugins_builtin"):
-        shutil.copytree(PROJECT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(PROJECT / name, folder)
+    folder = copy_source(tmp_path_factory.mktemp("source"))
     for arguments in (
         ["init"],
         ["add", "."],
@@ -51,9 +37,8 @@ def source(tmp_path_factory):
 def fresh(source, tmp_path_factory):
     """The `bin` of a new environment that has the wheel and its dependencies, and nothing else."""
     folder = tmp_path_factory.mktemp("fresh")
-    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, source)
     venv.create(folder / "venv", symlinks=True)
-    pip_install(folder / "venv" / "bin", *folder.glob("*.whl"))
+    pip_install(folder / "venv" / "bin", build_wheel(source, folder))
     return folder / "venv" / "bin"
 
 
@@ -113,16 +98,6 @@ def on_a_terminal(command, **options):
     return shown.decode(), process.returncode
 
 
-def processes_in(folder):
-    """The processes whose command line or working directory is in the folder."""
-    found = []
-    for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            if str(folder) in os.readlink(process / "cwd") + (process / "cmdline").read_text():
-                found.append(process.name)
-    return found
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_the_sandbox_leaves_nothing_behind_after_ctrl_c_or_sigterm(tmp_path):
     folders = {signal.SIGINT: tmp_path / "interrupted", signal.SIGTERM: tmp_path / "terminated"}
@@ -165,5 +140,6 @@ def test_a_platform_without_the_binaries_is_told_what_to_do(monkeypatch, tmp_pat
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.delenv("KUBEBUILDER_ASSETS", raising=False)
 
-    with pytest.raises(UserError, match=r"has no Kubernetes 1\.34 for .* Run this on Linux.* set KUBEBUILDER_ASSETS"):
+    advice = r"has no kubernetes-server 1\.34.* for .* Run this on Linux.* set KUBEBUILDER_ASSETS"
+    with pytest.raises(UserError, match=advice):
         find_binaries()

@@ -18,7 +18,9 @@ from kthena.cli import options as opt
 from kthena.cli.offline import read_valid
 
 if TYPE_CHECKING:
-    from kthena.sandbox.cluster import Sandbox
+    from kthena.sandbox.base import BaseSandbox
+
+_NODES = 8
 
 
 @contextmanager
@@ -37,39 +39,56 @@ def _interruptible() -> Iterator[None]:
 
 
 def sandbox(
-    nodes: Annotated[int, typer.Option(min=0, max=1000, help="Simulated nodes.")] = 8,
-    gpus: Annotated[int, typer.Option(min=0, help="GPUs on each node.")] = 8,
+    real: Annotated[
+        bool, typer.Option("--real", help="One node that runs pods, and a gateway. It needs containerd.")
+    ] = False,
+    image: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="For --real: a tar file from `docker save`.")
+    ] = None,
+    nodes: Annotated[int | None, typer.Option(min=0, max=1000, help=f"Simulated nodes; {_NODES} by default.")] = None,
+    gpus: Annotated[int, typer.Option(min=0, help="GPUs on each node. No device is behind them.")] = 8,
     kubeconfig: Annotated[
         Path | None, typer.Option(metavar="PATH", help="Also write the kubeconfig to this new file.")
     ] = None,
     controller: Annotated[bool, typer.Option(help="Run the controller too.")] = True,
+    webhook: Annotated[bool, typer.Option(help="Have the controller's webhook refuse invalid manifests.")] = True,
     plugin: opt.ExtraPlugins = None,
     default_plugins: opt.DefaultPlugins = None,
     allow_plugins: opt.AllowPlugins = None,
     plugin_settings: opt.PluginSettings = None,
 ) -> None:
-    """Start a real control plane with simulated GPU nodes, until Ctrl-C."""
+    """Start a real control plane, with simulated GPU nodes or a real one, until Ctrl-C."""
     from kthena.sandbox.cluster import Sandbox
+    from kthena.sandbox.real.cluster import RealSandbox
 
     flags = opt.PluginFlags(plugin, default_plugins, allow_plugins, plugin_settings)
     registry = flags.registry()
     if kubeconfig is not None and (kubeconfig.exists() or not kubeconfig.absolute().parent.is_dir()):
         raise UserError(f"--kubeconfig {kubeconfig}: must be a new file in a folder that exists")
-    with (
-        suppress(KeyboardInterrupt),
-        _interruptible(),
-        Sandbox(registry, nodes=nodes, gpus=gpus, start_seconds=1, stop_seconds=0.5) as box,
-    ):
+    if real and nodes is not None:
+        raise UserError("--nodes: counts simulated nodes, and --real has one real node in their place")
+    for path in image or ():
+        if not real:
+            raise UserError("--image: needs --real, since simulated nodes run nothing")
+        if not path.exists():
+            raise UserError(f"--image {path}: no such file")
+    nodes = _NODES if nodes is None else nodes
+    box = (
+        RealSandbox(registry, images=image or (), gpus=gpus, webhook=webhook)
+        if real
+        else Sandbox(registry, nodes=nodes, gpus=gpus, start_seconds=1, stop_seconds=0.5, webhook=webhook)
+    )
+    with suppress(KeyboardInterrupt), _interruptible(), box:
         if controller:
             box.start_controller(*flags.arguments())
         try:
             if kubeconfig is not None:
                 shutil.copy(box.kubeconfig, kubeconfig)
-            print(
-                f"The sandbox is ready, with {nodes} nodes of {gpus} GPUs. Ctrl-C removes it. In another shell:",
-                file=sys.stderr,
-            )
+            what = "a real node and a gateway" if real else f"{nodes} nodes of {gpus} GPUs"
+            print(f"The sandbox is ready, with {what}. Ctrl-C removes it. In another shell:", file=sys.stderr)
             print(f"export KUBECONFIG={shlex.quote(str((kubeconfig or box.kubeconfig).absolute()))}")
+            if isinstance(box, RealSandbox):
+                print(f"export GATEWAY={box.gateway_url}")
             print(f'export PATH="$PATH":{shlex.quote(str(box.kubectl.parent))}', flush=True)
             _relay_until_something_stops(box)
         finally:
@@ -77,7 +96,7 @@ def sandbox(
                 kubeconfig.unlink(missing_ok=True)
 
 
-def _relay_until_something_stops(box: "Sandbox") -> None:
+def _relay_until_something_stops(box: "BaseSandbox") -> None:
     shown = 0
     while True:
         if box.controller is not None:

@@ -22,7 +22,7 @@ from kthena.plan.pods import PodView, view_pod
 from kthena.plugins.registry import Registry
 from kthena.sandbox.binaries import find_binaries
 from kthena.sandbox.cluster import Sandbox
-from kthena.sandbox.nodes import MISSING_IMAGE
+from kthena.sandbox.pod_status import MISSING_IMAGE
 
 TIME_LIMIT_SECONDS = 55
 _SET_BY_SERVER = ("uid", "resourceVersion", "creationTimestamp", "generation", "managedFields", "ownerReferences")

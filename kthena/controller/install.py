@@ -158,6 +158,14 @@ class Install:
         return _object("apps/v1", "Deployment", NAME, self.namespace) | {"spec": spec}
 
     def _webhook(self) -> list[Object]:
+        service = {"selector": _LABELS, "ports": [{"name": "webhook", "port": 443, "targetPort": "webhook"}]}
+        address = {"service": {"name": WEBHOOK_NAME, "namespace": self.namespace, "path": WEBHOOK_PATH}}
+        return [
+            _object("v1", "Service", WEBHOOK_NAME, self.namespace) | {"spec": service},
+            self.webhook_configuration(cluster_wide(WEBHOOK_NAME, self.namespace), address),
+        ]
+
+    def webhook_configuration(self, name: str, client_config: Object) -> Object:
         hook: Object = {
             "name": f"{NAME}.{MODEL_SERVING.group}",
             "admissionReviewVersions": ["v1"],
@@ -165,7 +173,7 @@ class Install:
             # The controller is as safe without it, so its absence must not block an urgent edit.
             "failurePolicy": "Ignore",
             "timeoutSeconds": 10,
-            "clientConfig": {"service": {"name": WEBHOOK_NAME, "namespace": self.namespace, "path": WEBHOOK_PATH}},
+            "clientConfig": client_config,
             "rules": [
                 {
                     "apiGroups": [MODEL_SERVING.group],
@@ -178,14 +186,7 @@ class Install:
         if self.watch_namespaces:
             served = {"key": "kubernetes.io/metadata.name", "operator": "In", "values": list(self.watch_namespaces)}
             hook["namespaceSelector"] = {"matchExpressions": [served]}
-        service = {"selector": _LABELS, "ports": [{"name": "webhook", "port": 443, "targetPort": "webhook"}]}
-        return [
-            _object("v1", "Service", WEBHOOK_NAME, self.namespace) | {"spec": service},
-            _object(
-                f"{_ADMISSION}/v1", "ValidatingWebhookConfiguration", cluster_wide(WEBHOOK_NAME, self.namespace), None
-            )
-            | {"webhooks": [hook]},
-        ]
+        return _object(f"{_ADMISSION}/v1", "ValidatingWebhookConfiguration", name, None) | {"webhooks": [hook]}
 
 
 def _object(api_version: str, kind: str, name: str, namespace: str | None) -> Object:

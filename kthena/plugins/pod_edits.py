@@ -8,6 +8,7 @@ import orjson
 
 from kthena.api.problems import suggest
 from kthena.k8s.objects import Object, clone
+from kthena.k8s.pods import is_sidecar
 from kthena.k8s.quantity import parse_quantity
 from kthena.plugins.base import InvalidSpecError
 from kthena.plugins.results import Pod
@@ -74,7 +75,7 @@ def _effective_requests(packed: bytes) -> dict[str, Fraction]:
     for init in spec.get("initContainers", ()):
         # An init container runs beside the sidecars that started before it.
         peak |= sidecars + _requests(init)
-        if init.get("restartPolicy") == "Always":
+        if is_sidecar(init):
             sidecars += _requests(init)
     total = sum(map(_requests, spec["containers"]), sidecars) | peak
     pod_level = spec.get("resources") or {}

@@ -1,31 +1,21 @@
-"""The sandbox as a whole: control plane, nodes, CRDs and the controller."""
+"""The sandbox with simulated nodes."""
 
-import json
-import shutil
-import tempfile
-from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
-from pathlib import Path
-from typing import Self
 
-from kthena.api.crd import crd
-from kthena.api.names import MODEL_SERVING, Label
-from kthena.controller.install import DEFAULT_NAMESPACE, Install
-from kthena.k8s.kinds import CRD, POD, Kind
-from kthena.k8s.objects import Object, find_condition
-from kthena.kube.client import ApiError
+from kthena.k8s.kinds import POD
 from kthena.plugins.registry import Registry
-from kthena.sandbox.api import Api, wait_for
+from kthena.sandbox.base import BaseSandbox
 from kthena.sandbox.binaries import find_binaries
-from kthena.sandbox.control_plane import CONTROLLER_USER, ControlPlane
-from kthena.sandbox.nodes import Kubelets, crashed_status, node
-from kthena.sandbox.processes import Process, kthena_command
-from kthena.sandbox.stand_ins import stand_in_crds
+from kthena.sandbox.control_plane import WITHOUT_KUBELETS, ControlPlane
+from kthena.sandbox.nodes import Kubelets, node
+from kthena.sandbox.pod_status import crashed_status
+
+# Those that need no kubelet. The node lifecycle controller would find every node dead.
+_CONTROLLERS = "--controllers=garbagecollector,podgc,namespace,resourcequota,disruption"
 
 
-class Sandbox:
-    """A context manager. The controller runs under the RBAC that `kthena manifests` prints, not as an admin."""
+class Sandbox(BaseSandbox):
+    """A real control plane whose nodes run nothing. With `webhook`, an invalid ModelServing is refused."""
 
     def __init__(
         self,
@@ -35,113 +25,22 @@ class Sandbox:
         gpus: int = 8,
         start_seconds: float = 0,
         stop_seconds: float = 0,
+        webhook: bool = False,
     ) -> None:
-        self._registry = registry or Registry()
+        super().__init__(registry, webhook)
         self._nodes, self._gpus, self._delays = nodes, gpus, (start_seconds, stop_seconds)
-        self._cleanup = ExitStack()
-        self.controller: Process | None = None
-        self.controller_flags: tuple[str, ...] = ()
-        self._audited: list[Object] = []
 
-    def __enter__(self) -> Self:
-        binaries = find_binaries()
-        self.kubectl = binaries["kubectl"]
-        with ExitStack() as cleanup:
-            self.folder = Path(tempfile.mkdtemp(prefix="kthena-sandbox-"))
-            cleanup.callback(shutil.rmtree, self.folder, ignore_errors=True)
-            self.plane = ControlPlane(binaries, self.folder)
-            cleanup.callback(self.plane.stop)
-            self.plane.start_storage_and_api()
-            self.kubeconfig = self.plane.kubeconfig()
-            self.api = Api(self.kubeconfig)
-            cleanup.callback(self.api.close)
-            cleanup.callback(self.stop_controller, kill=True)
-            self.install_crds([crd()])
-            self.admit(self._registry)
-            for index in range(self._nodes):
-                self.api.create(node(f"gpu-node-{index}", self._gpus))
-            self.kubelets = Kubelets(self.api.client, *self._delays)
-            self.api.spawn(self.kubelets.run())
-            self.plane.start_controllers()
-            self._cleanup = cleanup.pop_all()
-        return self
+    def _control_plane(self, cleanup: ExitStack) -> ControlPlane:
+        plane = ControlPlane(find_binaries(), self.folder, [WITHOUT_KUBELETS])
+        cleanup.callback(plane.stop)
+        return plane
 
-    def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
-
-    def admit(self, registry: Registry) -> None:
-        """Gives the controller the rights that these plugins need, and stand-ins for the kinds that are missing."""
-        plugins = [installed.plugin for installed in registry.all() if installed.plugin]
-        kinds = {kind for plugin in plugins for kind in (*plugin.reads, *plugin.writes) if "." in kind.group}
-        self.install_crds(stand_in_crds(kind for kind in kinds if not self._serves(kind)))
-        self.api.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": DEFAULT_NAMESPACE}})
-        for each in Install(registry).access():
-            self.api.apply(each)
-
-    def _serves(self, kind: Kind) -> bool:
-        try:
-            self.api.run(self.api.client.request("GET", kind.path(), params={"limit": "1"}))
-        except ApiError as error:
-            if error.status != 404:
-                raise
-            return False
-        return True
-
-    def install_crds(self, definitions: Sequence[Object]) -> None:
-        """Creates them, or replaces those of the same name, and waits until they are served."""
-        for definition in definitions:
-            name = definition["metadata"]["name"]
-            if self.api.get(CRD, name) is None:
-                self.api.create(definition)
-            else:
-                self.api.patch(CRD, name, [{"op": "replace", "path": "/spec", "value": definition["spec"]}])
-        for name in (definition["metadata"]["name"] for definition in definitions):
-            wait_for(partial(self._is_established, name), f"the CRD {name}")
-
-    def _is_established(self, name: str) -> bool:
-        return (find_condition(self.api.get(CRD, name) or {}, "Established") or {}).get("status") == "True"
-
-    def start_controller(self, *flags: str, wait: bool = True) -> Process:
-        """Runs `kthena run` with these flags, in place of the controller that is running."""
-        self.stop_controller()
-        self.controller_flags = flags
-        command = kthena_command("run", "--kubeconfig", self.plane.kubeconfig(CONTROLLER_USER), *flags)
-        controller = self.controller = Process("controller", command, self.folder, cwd=Path.cwd())
-        if wait:
-            controller.wait_until(lambda: "reconciling ModelServings" in controller.output())
-        return controller
-
-    def stop_controller(self, *, kill: bool = False) -> None:
-        if self.controller is not None:
-            self.controller.stop(kill=kill)
-            self.controller = None
-
-    def controller_requests(self) -> list[Object]:
-        """The API server's audit events for the controller, oldest first. A watch counts once, when it starts."""
-        self._audited += self.plane.new_requests()
-        return list(self._audited)
-
-    def pods(self, name: str, namespace: str = "default") -> list[Object]:
-        """The pods of the ModelServing of that name, sorted by name."""
-        return self.api.list(POD, namespace, {Label.NAME: name})
-
-    def wait_until_available(self, name: str, namespace: str = "default", timeout: float = 30) -> Object:
-        """Waits until the ModelServing has all its groups, ready and on its present spec, and returns it."""
-        seen: Object = {}
-
-        def available() -> Object | None:
-            nonlocal seen
-            seen = self.api.get(MODEL_SERVING, name, namespace) or {}
-            status = seen.get("status", {})
-            counts = {status.get(key) for key in ("replicas", "availableReplicas", "updatedReplicas")}
-            current = seen and status.get("observedGeneration") == seen["metadata"]["generation"]
-            valid = (find_condition(seen, "SpecValid") or {}).get("status") == "True"
-            return seen if current and valid and counts == {seen["spec"]["replicas"]} else None
-
-        try:
-            return wait_for(available, f"{namespace}/{name} to be available", timeout)
-        except TimeoutError as error:
-            raise TimeoutError(f"{error}; its status is {json.dumps(seen.get('status'), indent=1)}") from None
+    def _start_nodes(self) -> None:
+        for index in range(self._nodes):
+            self.api.create(node(f"gpu-node-{index}", self._gpus))
+        self.kubelets = Kubelets(self.api.client, *self._delays)
+        self.api.spawn(self.kubelets.run())
+        self.plane.start_controllers(_CONTROLLERS)
 
     def crash(
         self, pod: str, namespace: str = "default", *, exit_code: int = 1, reason: str = "Error", message: str = ""

@@ -3,6 +3,7 @@
 import json
 import secrets
 import ssl
+import tempfile
 import urllib.request
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
@@ -21,16 +22,30 @@ CONTROLLER_USER = f"system:serviceaccount:{DEFAULT_NAMESPACE}:{NAME}"
 SCHEDULER_NAMES = ("default-scheduler", "volcano", "scheduler-plugins-scheduler")
 # A Unix socket in the private folder, as etcd has no credentials of its own. It must be spelled like host:port.
 _ETCD = "unix://etcd:2379"
+# Nothing would give pods their accounts' tokens, or take a taint off a node.
+WITHOUT_KUBELETS = "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition"
 _UNLIMITED = ("--kube-api-qps=2000", "--kube-api-burst=4000")
 
 
 class ControlPlane:
-    def __init__(self, binaries: Mapping[str, Path], folder: Path, api_flags: Sequence[str] = ()) -> None:
+    """`enter` goes before each command, to run it elsewhere. The API server must then be relayed to `port` here."""
+
+    def __init__(
+        self,
+        binaries: Mapping[str, Path],
+        folder: Path,
+        api_flags: Sequence[str] = (),
+        *,
+        port: int = 0,
+        enter: Sequence[str | Path] = (),
+    ) -> None:
         self.binaries, self.folder, self._api_flags = binaries, folder, api_flags
-        self.port = free_port()
+        self.port, self.enter = port or free_port(), enter
         self.processes: dict[str, Process] = {}
         self.tokens = {user: secrets.token_urlsafe(32) for user in (ADMIN, CONTROLLER_USER)}
         self.certificate = folder / "certs" / "apiserver.crt"
+        # The server makes its own serving key before it reads the signing key, so one file can be both.
+        self.signing_key = folder / "certs" / "apiserver.key"
         self.client_certificate, self.client_key = folder / "client.crt", folder / "client.key"
         """They stand for the user `certificate-holder`, who has no rights."""
         self.audit_log = folder / "audit.log"
@@ -53,7 +68,7 @@ class ControlPlane:
             "users": [{"name": user, "user": credentials or {"token": self.tokens[user]}}],
             "contexts": [{"name": "sandbox", "context": context}],
         }
-        return self._write(f"{name or user.rpartition(':')[2]}.kubeconfig", json.dumps(config, indent=2))
+        return self.write(f"{name or user.rpartition(':')[2]}.kubeconfig", json.dumps(config, indent=2))
 
     def new_requests(self) -> list[Object]:
         """The controller's audit events since the last call, oldest first. A watch counts once, when it starts."""
@@ -66,16 +81,16 @@ class ControlPlane:
 
     def start_storage_and_api(self) -> None:
         groups = {ADMIN: "system:masters", CONTROLLER_USER: "system:serviceaccounts"}
-        self._write(
+        self.write(
             "tokens.csv", "".join(f"{token},{user},{user},{groups[user]}\n" for user, token in self.tokens.items())
         )
         for path, pem in zip(
             (self.client_certificate, self.client_key), generate("certificate-holder", datetime.now(UTC)), strict=True
         ):
-            self._write(path.name, pem.decode())
+            self.write(path.name, pem.decode())
         rules = [{"level": "Metadata", "users": [CONTROLLER_USER]}, {"level": "None"}]
         policy = {"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": rules}
-        self._write("audit.json", json.dumps(policy))
+        self.write("audit.json", json.dumps(policy))
         peer = "unix://peer:2380"
         etcd = self.start(
             "etcd",
@@ -95,8 +110,7 @@ class ControlPlane:
         self.start_api_server()
 
     def start_api_server(self) -> None:
-        # The server makes its own serving key before it reads the signing key, so one file can be both.
-        key = "certs/apiserver.key"
+        key = self.signing_key
         self.start(
             "kube-apiserver",
             *(f"--etcd-servers={_ETCD}", "--bind-address=127.0.0.1", "--advertise-address=127.0.0.1"),
@@ -104,25 +118,17 @@ class ControlPlane:
             *("--token-auth-file=tokens.csv", "--authorization-mode=RBAC", "--anonymous-auth=false"),
             *(f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}"),
             *("--service-account-issuer=https://localhost", "--service-cluster-ip-range=10.96.0.0/16"),
-            "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
             "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
             *("--audit-policy-file=audit.json", f"--audit-log-path={self.audit_log}", "--audit-log-maxsize=1000"),
             *(f"--client-ca-file={self.client_certificate}", "--allow-privileged", "--profiling=false"),
             *self._api_flags,
         ).wait_until(self._is_ready)
 
-    def start_controllers(self) -> None:
+    def start_controllers(self, *manager_flags: str) -> None:
         """After the CRDs are in place: the garbage collector looks for new kinds only every 30 s."""
         kubeconfig = self.kubeconfig()
-        controllers = "garbagecollector,namespace,resourcequota,disruption"
         shared = ("--secure-port=0", "--leader-elect=false")
-        self.start(
-            "kube-controller-manager",
-            *shared,
-            *_UNLIMITED,
-            f"--kubeconfig={kubeconfig}",
-            f"--controllers={controllers}",
-        )
+        self.start("kube-controller-manager", *shared, *_UNLIMITED, f"--kubeconfig={kubeconfig}", *manager_flags)
         scheduler = {
             "apiVersion": "kubescheduler.config.k8s.io/v1",
             "kind": "KubeSchedulerConfiguration",
@@ -130,10 +136,10 @@ class ControlPlane:
             "podMaxBackoffSeconds": 2,
             "profiles": [{"schedulerName": name} for name in SCHEDULER_NAMES],
         }
-        self.start("kube-scheduler", *shared, f"--config={self._write('scheduler.json', json.dumps(scheduler))}")
+        self.start("kube-scheduler", *shared, f"--config={self.write('scheduler.json', json.dumps(scheduler))}")
 
     def start(self, program: str, *arguments: str) -> Process:
-        self.processes[program] = Process(program, [self.binaries[program], *arguments], self.folder)
+        self.processes[program] = Process(program, [*self.enter, self.binaries[program], *arguments], self.folder)
         return self.processes[program]
 
     def stop(self) -> None:
@@ -141,10 +147,12 @@ class ControlPlane:
         while self.processes:
             self.processes.popitem()[1].stop(kill=True)
 
-    def _write(self, name: str, text: str) -> Path:
+    def write(self, name: str, text: str) -> Path:
         path = self.folder / name
-        path.touch(0o600)
-        path.write_text(text)
+        # Another process may be reading the same file, written a moment ago.
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
+            draft.write(text)
+        Path(draft.name).replace(path)
         return path
 
     def _is_ready(self) -> bool:

@@ -2,30 +2,32 @@
 
 import asyncio
 import logging
-import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Literal
 
 from kthena.k8s.kinds import POD, Kind
 from kthena.k8s.objects import Object, find_condition
-from kthena.k8s.times import format_time
 from kthena.kube.client import ApiError, Client
 from kthena.kube.informer import Informer
 from kthena.kube.store import Store
 from kthena.plan.observed import ObjectView, view_object
+from kthena.sandbox.pod_status import crashed_status, creating_status, started_status, stopped_status
 
 log = logging.getLogger(__name__)
 
 NODE = Kind("v1", "Node", "nodes", namespaced=False)
-# On a pod: `manual` leaves its status to you, `stuck` never finishes its termination.
+GPU = "nvidia.com/gpu"
+# On a pod: `manual` leaves its status to you, `stuck` never finishes its termination, `crash` keeps it crashed.
 BEHAVIOUR = "sandbox.kthena.io/behaviour"
-# An image with one of these in its name misbehaves.
-MISSING_IMAGE = "missing"
-UNREADY_IMAGE = "unready"
+
+_Action = Literal["start", "crash", "restart", "stop"]
 
 
 def node(name: str, gpus: int = 8, labels: dict[str, str] | None = None) -> Object:
     # Large enough for a 405B model's pods.
-    room = {"cpu": "512", "memory": "4Ti", "ephemeral-storage": "16Ti", "pods": "5000", "nvidia.com/gpu": str(gpus)}
+    room = {"cpu": "512", "memory": "4Ti", "ephemeral-storage": "16Ti", "pods": "5000", GPU: str(gpus)}
     return {
         "apiVersion": NODE.api_version,
         "kind": NODE.kind,
@@ -34,60 +36,6 @@ def node(name: str, gpus: int = 8, labels: dict[str, str] | None = None) -> Obje
             "labels": {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux", **(labels or {})},
         },
         "status": {"capacity": room, "allocatable": room, "conditions": [{"type": "Ready", "status": "True"}]},
-    }
-
-
-def running_status(pod: Object, *, ready: bool = True) -> Object:
-    now = format_time(time.time())
-    started = {"running": {"startedAt": now}}
-    done = {"terminated": {"exitCode": 0, "reason": "Completed"}}
-    return {
-        "phase": "Running",
-        "podIP": "127.0.0.1",
-        "conditions": _conditions(ready, now),
-        "initContainerStatuses": [
-            _container_status(each, started if each.get("restartPolicy") == "Always" else done, True)
-            for each in pod["spec"].get("initContainers", ())
-        ],
-        "containerStatuses": [_container_status(each, started, ready) for each in pod["spec"]["containers"]],
-    }
-
-
-def crashed_status(pod: Object, exit_code: int, reason: str, message: str) -> Object:
-    """The first container has exited, and the kubelet is waiting to start it again."""
-    status = running_status(pod, ready=False)
-    before = pod.get("status", {}).get("containerStatuses") or [{}]
-    exited = {"exitCode": exit_code, "reason": reason, "message": message, "finishedAt": format_time(time.time())}
-    status["containerStatuses"][0] |= {
-        "restartCount": before[0].get("restartCount", 0) + 1,
-        "state": {"waiting": {"reason": "CrashLoopBackOff"}},
-        "lastState": {"terminated": exited},
-    }
-    return status
-
-
-def waiting_status(pod: Object, reason: str) -> Object:
-    statuses = [_container_status(each, {"waiting": {"reason": reason}}, False) for each in pod["spec"]["containers"]]
-    return {
-        "phase": "Pending",
-        "conditions": _conditions(False, format_time(time.time())),
-        "containerStatuses": statuses,
-    }
-
-
-def _conditions(ready: bool, now: str) -> list[Object]:
-    holds = {"PodScheduled": True, "Initialized": True, "ContainersReady": ready, "Ready": ready}
-    return [{"type": name, "status": str(value), "lastTransitionTime": now} for name, value in holds.items()]
-
-
-def _container_status(container: Object, state: Object, ready: bool) -> Object:
-    return {
-        "name": container["name"],
-        "image": container["image"],
-        "imageID": "",
-        "restartCount": 0,
-        "state": state,
-        "ready": ready,
     }
 
 
@@ -100,43 +48,68 @@ class Kubelets:
     stop_seconds: float = 0
 
     async def run(self) -> None:
-        store = Store(view_object)
-        handled: set[tuple[str, bool]] = set()
+        self._store = Store(view_object)
+        last: dict[str, _Action] = {}
         async with asyncio.TaskGroup() as tasks:
 
             def changed(old: ObjectView | None, new: ObjectView | None) -> None:
                 if old is not None and (new is None or new.uid != old.uid):
-                    handled.difference_update({(old.uid, False), (old.uid, True)})
-                if new is not None and (new.uid, new.terminating) not in handled and self._has_work(pod := new.body):
-                    handled.add((new.uid, new.terminating))
-                    tasks.create_task(self._handle(pod, new.terminating))
-
-            store.on_change = changed
-            await Informer(self.client, store, POD, None, {"fieldSelector": "spec.nodeName!="}).run()
-
-    def _has_work(self, pod: Object) -> bool:
-        behaviour = pod["metadata"].get("annotations", {}).get(BEHAVIOUR, "")
-        if "deletionTimestamp" in pod["metadata"]:
-            return "stuck" not in behaviour
-        return "manual" not in behaviour and find_condition(pod, "Ready") is None
-
-    async def _handle(self, pod: Object, terminating: bool) -> None:
-        await asyncio.sleep(self.stop_seconds if terminating else self.start_seconds)
-        namespace, name, uid = (pod["metadata"][key] for key in ("namespace", "name", "uid"))
-        images = " ".join(container["image"] for container in pod["spec"]["containers"])
-        status = running_status(pod, ready=UNREADY_IMAGE not in images)
-        status = waiting_status(pod, "ImagePullBackOff") if MISSING_IMAGE in images else status
-        while True:
-            try:
-                if terminating:
-                    await self.client.delete(POD, namespace, name, uid, gracePeriodSeconds=0)
-                else:
-                    await self.client.patch(
-                        POD, namespace, name, {"metadata": {"uid": uid}, "status": status}, "status"
-                    )
-                return
-            except ApiError as error:
-                if not error.outcome_unknown and error.status not in (403, 429):
-                    log.debug("pod %s/%s: %s", namespace, name, error)
+                    last.pop(old.uid, None)
+                if new is None:
                     return
-                await asyncio.sleep(0.5)
+                action = _due(new.body, last.get(new.uid))
+                if action is not None and action != last.get(new.uid):
+                    last[new.uid] = action
+                    tasks.create_task(self._act(new, action))
+
+            self._store.on_change = changed
+            await Informer(self.client, self._store, POD, None, {"fieldSelector": "spec.nodeName!="}).run()
+
+    async def _act(self, pod: ObjectView, action: _Action) -> None:
+        if action == "crash":
+            await self._report(pod, lambda body: crashed_status(body, 1, "Error", f"crashed by {BEHAVIOUR}"))
+        elif action == "stop":
+            await asyncio.sleep(self.stop_seconds)
+            await self._report(pod, stopped_status)
+            await _insist(partial(self.client.delete, POD, pod.namespace, pod.name, pod.uid, gracePeriodSeconds=0))
+        else:
+            if action == "start" and self.start_seconds:
+                await self._report(pod, creating_status)
+            await asyncio.sleep(self.start_seconds)
+            await self._report(pod, started_status)
+
+    async def _report(self, pod: ObjectView, status: Callable[[Object], Object]) -> None:
+        now = self._store.get(pod.namespace, pod.name)
+        if now is not None and now.uid == pod.uid and not _has_finished(body := now.body):
+            patch = {"metadata": {"uid": pod.uid}, "status": status(body)}
+            await _insist(partial(self.client.patch, POD, pod.namespace, pod.name, patch, "status"))
+
+
+def _due(pod: Object, last: _Action | None) -> _Action | None:
+    behaviour = pod["metadata"].get("annotations", {}).get(BEHAVIOUR, "")
+    if "deletionTimestamp" in pod["metadata"]:
+        return None if "stuck" in behaviour else "stop"
+    if "manual" in behaviour:
+        return None
+    if find_condition(pod, "Ready") is None:
+        return "start"
+    if "crash" in behaviour:
+        return "crash" if pod["status"]["phase"] == "Running" else None
+    # Only after our own crash. One from `Sandbox.crash` lasts until its test says otherwise.
+    return "restart" if last == "crash" else None
+
+
+def _has_finished(pod: Object) -> bool:
+    return pod["status"].get("phase") in ("Succeeded", "Failed")
+
+
+async def _insist(request: Callable[[], Awaitable[object]]) -> None:
+    while True:
+        try:
+            await request()
+            return
+        except ApiError as error:
+            if not error.outcome_unknown and error.status not in (403, 429):
+                log.debug("a simulated node gives up: %s", error)
+                return
+            await asyncio.sleep(0.5)

@@ -6,13 +6,14 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from kthena.api.problems import UserError
 
 # Runs the program in a process group of its own, and kills that group when standard input closes. The parent holds
 # the other end, so this happens however the parent dies, SIGKILL included.
-_TETHER = 'exec 3<&0; (read _ <&3; kill -9 0) & exec "$@" 3<&- </dev/null'
+_TETHER = '{ (read _; kill -9 0) <&9 & } 9<&0; exec "$@" </dev/null'
 _START_SECONDS = 90
 
 
@@ -31,6 +32,7 @@ class Process:
         folder: Path,
         env: Mapping[str, str] | None = None,
         cwd: Path | None = None,
+        pass_fds: Sequence[int] = (),
     ) -> None:
         self.name = name
         self.log = folder / f"{name}.log"
@@ -44,6 +46,7 @@ class Process:
                 cwd=cwd or folder,
                 env=env,
                 start_new_session=True,
+                pass_fds=pass_fds,
             )
 
     @property
@@ -71,13 +74,16 @@ class Process:
                 raise self.failure(f"did not start within {_START_SECONDS} s")
             time.sleep(0.05)
 
+    def wait(self) -> None:
+        """Gives it a few seconds to end."""
+        with suppress(subprocess.TimeoutExpired):
+            self._child.wait(10)
+
     def stop(self, *, kill: bool = False) -> int:
         """Asks it to stop, and insists after a few seconds. Gives its exit code."""
         self._child.send_signal(signal.SIGKILL if kill else signal.SIGTERM)
-        try:
-            self._child.wait(10)
-        except subprocess.TimeoutExpired:
-            self._child.kill()
+        self.wait()
+        self._child.kill()
         assert self._child.stdin is not None
         self._child.stdin.close()
         return self._child.wait()

@@ -7,6 +7,7 @@ import pytest
 
 if TYPE_CHECKING:
     from kthena.sandbox.cluster import Sandbox
+    from kthena.sandbox.real.cluster import RealSandbox
 
 
 @pytest.fixture(scope="session")
@@ -18,5 +19,15 @@ def sandbox() -> Iterator["Sandbox"]:
     from kthena.sandbox.cluster import Sandbox
 
     with Sandbox() as box:
+        box.start_controller()
+        yield box
+
+
+@pytest.fixture(scope="session")
+def real_sandbox() -> Iterator["RealSandbox"]:
+    """The same with a real node and a gateway, and the webhook. It needs Linux and containerd."""
+    from kthena.sandbox.real.cluster import RealSandbox
+
+    with RealSandbox() as box:
         box.start_controller()
         yield box

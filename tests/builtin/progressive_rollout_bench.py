@@ -14,7 +14,7 @@ from kthena.plan.planner import plan
 from kthena.plan.record import decode
 from kthena.plan.rehearsal import Rehearsal
 from kthena.plugins.registry import Registry
-from kthena.sandbox.nodes import MISSING_IMAGE, UNREADY_IMAGE, running_status, waiting_status
+from kthena.sandbox.pod_status import MISSING_IMAGE, UNREADY_IMAGE, running_status, waiting_status
 from tests.support.plugins import Routed
 from tests.support.site import image
 from tests.support.specs import plugin, role, rolling, serving, template

@@ -7,7 +7,7 @@ from kthena.plan.rehearsal import Rehearsal
 from kthena.plugins.cluster import StaticSource
 from kthena.plugins.operator import OperatorChoices
 from kthena.plugins.registry import Registry
-from kthena.sandbox.nodes import running_status
+from kthena.sandbox.pod_status import running_status
 from tests.support.specs import plugin, role, template
 
 ACCOUNT = Kind("v1", "ServiceAccount", "serviceaccounts")

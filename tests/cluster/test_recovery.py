@@ -5,7 +5,7 @@ import pytest
 from kthena import Label
 from kthena.api import names
 from kthena.k8s.kinds import POD
-from kthena.sandbox.nodes import running_status
+from kthena.sandbox.pod_status import running_status
 from tests.support.site import POD_GROUP, Site
 from tests.support.specs import role, serving, template
 

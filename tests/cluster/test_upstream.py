@@ -11,7 +11,7 @@ from kthena.api.crd import crd
 from kthena.k8s.kinds import CONTROLLER_REVISION, POD
 from kthena.k8s.objects import clone
 from kthena.sandbox.control_plane import CONTROLLER_USER
-from kthena.sandbox.nodes import running_status
+from kthena.sandbox.pod_status import running_status
 from tests.support.data import files, needs_data, real_crd
 from tests.support.plugins import FLAGS
 from tests.support.site import POD_GROUP, SERVICE, Site, kthena

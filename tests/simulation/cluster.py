@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict, deque
 from itertools import count
+from unittest import mock
 
 from kthena import MODEL_SERVING
 from kthena.controller.caches import Caches
@@ -14,7 +15,7 @@ from kthena.k8s.times import format_time
 from kthena.kube.client import ApiError
 from kthena.kube.events import Recorder
 from kthena.plugins.registry import Registry
-from kthena.sandbox.nodes import crashed_status, running_status
+from kthena.sandbox import pod_status
 from tests.support.plugins import CLASSES
 
 KEY = ("default", "llm")
@@ -63,14 +64,16 @@ class Server:
         self.put(MODEL_SERVING, before | manifest | {"metadata": metadata})
 
     def report(self, name, state):
-        """Sets a pod's status to "ready", "unready", "crashed" or "evicted"."""
-        pod = self.pods[name]
-        status = (
-            crashed_status(pod, 1, "Error", "") if state == "crashed" else running_status(pod, ready=state == "ready")
-        )
-        for condition in status["conditions"]:
-            condition["lastTransitionTime"] = format_time(self.now)
-        self.put(POD, pod | {"status": {"phase": "Failed", "reason": "Evicted"} if state == "evicted" else status})
+        """Sets a pod's status to "ready", "unready", "crashed", "stopped" or "evicted"."""
+        statuses = {
+            "ready": pod_status.running_status,
+            "unready": lambda pod: pod_status.running_status(pod, ready=False),
+            "crashed": lambda pod: pod_status.crashed_status(pod, 1, "Error", ""),
+            "stopped": pod_status.stopped_status,
+            "evicted": lambda pod: {"phase": "Failed", "reason": "Evicted"},
+        }
+        with mock.patch.object(pod_status, "_now", return_value=format_time(self.now)):
+            self.put(POD, self.pods[name] | {"status": statuses[state](self.pods[name])})
 
 
 class FaultyClient:
@@ -189,6 +192,7 @@ class Simulation:
         for name, pod in list(self.server.pods.items()):
             state = "unready" if "bad" in pod["spec"]["containers"][0]["image"] else "ready"
             if "deletionTimestamp" in pod["metadata"]:
+                self.server.report(name, "stopped")
                 self.server.remove(POD, name)
             elif pod.get("status", {}).get("phase") != "Failed" and (
                 "status" not in pod or is_ready(pod) != (state == "ready")

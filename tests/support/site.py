@@ -10,7 +10,7 @@ from kthena.api.crd import crd
 from kthena.k8s.kinds import CONFIG_MAP, CRD, EVENT, POD
 from kthena.kube.client import ApiError
 from kthena.plan.record import annotations_digest, decode
-from kthena.sandbox.nodes import running_status, waiting_status
+from kthena.sandbox.pod_status import running_status, waiting_status
 from kthena.sandbox.processes import kthena_command
 from kthena.testing import wait_for
 from tests.support.history import PodHistory
@@ -35,9 +35,12 @@ def image(pod):
 class Site:
     """Methods act on the ModelServing `llm` unless they are given another name."""
 
-    def __init__(self, sandbox):
+    patience, every = 30, 0.02
+    controller_flags = FLAGS
+
+    def __init__(self, sandbox, namespace=None):
         self.box, self.api = sandbox, sandbox.api
-        self.namespace = f"test-{uuid.uuid4().hex[:8]}"
+        self.namespace = namespace or f"test-{uuid.uuid4().hex[:8]}"
         self.cleanup = ExitStack()
         self.api.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.namespace}})
 
@@ -112,7 +115,7 @@ class Site:
 
     def available(self, name="llm"):
         self.seen(name)
-        return self.box.wait_until_available(name, self.namespace)
+        return self.box.wait_until_available(name, self.namespace, self.patience)
 
     def seen(self, name="llm"):
         """Waits until the controller has acted once on the present spec and annotations."""
@@ -137,9 +140,9 @@ class Site:
             self.annotate(f"{names.PREFIX}test-marker", value, name)
             self.seen(name)
 
-    def until(self, condition, what="the condition", name="llm", timeout=30, every=0.02):
+    def until(self, condition, what="the condition", name="llm", timeout=None, every=None):
         try:
-            return wait_for(condition, what, timeout, every)
+            return wait_for(condition, what, timeout or self.patience, every or self.every)
         except TimeoutError as error:
             log = self.box.controller.output()[-3000:] if self.box.controller else ""
             state = f"status: {(self.get(name=name) or {}).get('status')}\npods: {self.images(name)}\nlog: {log}"
@@ -194,7 +197,7 @@ class Site:
 
     def start_controller(self, *flags, wait=True):
         self._restore_controller()
-        return self.box.start_controller(*FLAGS, *flags, wait=wait)
+        return self.box.start_controller(*self.controller_flags, *flags, wait=wait)
 
     def stop_controller(self, *, kill=False):
         self._restore_controller()
@@ -205,9 +208,9 @@ class Site:
             if (
                 self.box.controller is None
                 or self.box.controller.exit_code is not None
-                or self.box.controller_flags != FLAGS
+                or self.box.controller_flags != self.controller_flags
             ):
-                self.box.start_controller(*FLAGS)
+                self.box.start_controller(*self.controller_flags)
 
         self.cleanup.callback(restore)
 

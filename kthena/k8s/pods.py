@@ -1,0 +1,16 @@
+"""What a pod's spec says about how the kubelet treats its containers."""
+
+from kthena.k8s.objects import Object
+
+
+def is_sidecar(init_container: Object) -> bool:
+    """A native sidecar: an init container that goes on running beside the others."""
+    return init_container.get("restartPolicy") == "Always"
+
+
+def is_restarted(pod: Object, container: Object, exit_code: int) -> bool:
+    """Whether the kubelet runs that container of the pod's spec again after it exits with this code."""
+    policy = container.get("restartPolicy") or pod["spec"].get("restartPolicy", "Always")
+    if exit_code == 0 and container in pod["spec"].get("initContainers", ()):
+        return is_sidecar(container)
+    return policy == "Always" or (policy == "OnFailure" and exit_code != 0)
