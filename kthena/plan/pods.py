@@ -9,6 +9,7 @@ import orjson
 from kthena.api import names
 from kthena.api.names import Label
 from kthena.k8s.objects import Object, controller_uid, find_condition, pack
+from kthena.k8s.pods import is_restarted, is_sidecar
 from kthena.k8s.times import parse_time
 
 # The kubelet can report that a container is down a moment after it has started it again.
@@ -85,7 +86,7 @@ def view_pod(pod: Object) -> PodView:
     ready = status.get("phase") == "Running" and readiness.get("status") == "True" and deadline is None
     ready_changed = parse_time(readiness.get("lastTransitionTime")) or 0.0
     statuses = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
-    unwell = [] if ready else _unwell(status)
+    unwell = [] if ready else _unwell(pod)
     running = [each for each in unwell if "running" in each.get("state", {})]
     disruption = find_condition(pod, "DisruptionTarget") or {}
     has_serving_label = Label.SERVING in labels or Label.SERVING_REVISION in labels
@@ -127,17 +128,21 @@ def _hook_keys(annotation: str | None) -> frozenset[str]:
     return frozenset(annotation.split(",")) if annotation else _NO_HOOKS
 
 
-def _unwell(status: Object) -> list[Object]:
-    """The containers that have exited or restarted and are not ready again. A finished init container is well."""
-    unwell = []
-    for key in ("initContainerStatuses", "containerStatuses"):
-        for each in status.get(key, ()):
-            exit_code = each.get("state", {}).get("terminated", {}).get("exitCode")
-            succeeded = exit_code == 0 and (key == "initContainerStatuses" or not each.get("restartCount"))
-            has_exited = each.get("restartCount") or exit_code is not None or each.get("lastState")
-            if has_exited and not each.get("ready") and not succeeded:
-                unwell.append(each)
+def _unwell(pod: Object) -> list[Object]:
+    """The containers that have exited or restarted and are not ready again. One that has done its work is well."""
+    status, unwell = pod.get("status") or {}, []
+    for each in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+        exit_code = each.get("state", {}).get("terminated", {}).get("exitCode")
+        has_exited = each.get("restartCount") or exit_code is not None or each.get("lastState")
+        # A server that its liveness probe has killed often exits with 0 too, but is then started again.
+        if has_exited and not each.get("ready") and (exit_code != 0 or is_restarted(pod, _spec_of(pod, each), 0)):
+            unwell.append(each)
     return unwell
+
+
+def _spec_of(pod: Object, container_status: Object) -> Object:
+    specs = (*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"])
+    return next((each for each in specs if each["name"] == container_status["name"]), {})
 
 
 def _started(container: Object) -> float:
@@ -167,7 +172,8 @@ def _cause(pod: Object, unwell: list[Object]) -> Trouble | None:
     if status.get("reason") and status.get("phase") == "Failed":
         return Trouble(status["reason"], f"pod {name}: {status.get('message', 'failed')}")
     for container in unwell:
-        reason = "InitContainerFailed" if container in init else "ContainerFailed"
+        is_init = container in init and not is_sidecar(_spec_of(pod, container))
+        reason = "InitContainerFailed" if is_init else "ContainerFailed"
         reason = "OOMKilled" if _last_exit(container).get("reason") == "OOMKilled" else reason
         return Trouble(reason, f"pod {name}: {_exit_text(container)}")
     if status.get("phase") in ("Failed", "Succeeded"):
@@ -199,7 +205,7 @@ def evidence(view: PodView) -> str:
     """What someone would want to know about a failed pod after it is gone."""
     pod = view.body
     status = pod.get("status") or {}
-    exited = _unwell(status) or [each for each in status.get("containerStatuses", ()) if _last_exit(each)]
+    exited = _unwell(pod) or [each for each in status.get("containerStatuses", ()) if _last_exit(each)]
     parts = [
         _exit_text(each) + (f": {message.strip()[-500:]}" if (message := _last_exit(each).get("message")) else "")
         for each in exited

@@ -20,6 +20,7 @@ from kthena import (
 )
 from kthena.k8s.objects import controller_uid, differences, digest, format_path, merge_patch, without_nulls
 from kthena.k8s.times import format_time, parse_time
+from kthena.plan.pods import view_pod
 
 
 @pytest.mark.parametrize(
@@ -148,3 +149,32 @@ def cpu(amount, kind="requests", **fields):
 )
 def test_effective_requests_are_what_the_scheduler_reserves(spec, amount):
     assert effective_requests({"spec": spec}) == {"cpu": amount}
+
+
+@pytest.mark.parametrize(
+    ("policy", "part", "own_policy", "exit_code", "expected"),
+    [
+        ("Always", "containers", None, 0, "ContainerFailed"),
+        ("OnFailure", "containers", None, 0, None),
+        ("OnFailure", "containers", None, 1, "ContainerFailed"),
+        ("Never", "containers", None, 0, None),
+        ("Always", "initContainers", None, 0, None),
+        ("Always", "initContainers", None, 1, "InitContainerFailed"),
+        ("Always", "initContainers", "Always", 0, "ContainerFailed"),
+        ("Never", "initContainers", "Always", 0, "ContainerFailed"),
+        ("Always", "initContainers", "Always", 1, "ContainerFailed"),
+    ],
+)
+def test_a_clean_exit_is_a_failure_only_where_the_container_should_go_on_running(
+    policy, part, own_policy, exit_code, expected
+):
+    status = {"name": "it", "restartCount": 0, "ready": False, "state": {"terminated": {"exitCode": exit_code}}}
+    pod = {
+        "metadata": {"name": "pod", "namespace": "default", "uid": "1", "resourceVersion": "1"},
+        "spec": {"restartPolicy": policy, "containers": [], part: [{"name": "it", "restartPolicy": own_policy}]},
+        "status": {"phase": "Running", part.removesuffix("s") + "Statuses": [status]},
+    }
+
+    view = view_pod(pod)
+
+    assert (view.down, view.cause and view.cause.reason) == (expected is not None, expected)
