@@ -11,9 +11,9 @@ import orjson
 import uvloop
 
 from benchmark.workload import NAMESPACE, POD_GROUP, SERVICE, group_objects
+from kthena.client.credentials import Credentials
 from kthena.k8s.kinds import POD
 from kthena.k8s.objects import find_condition
-from kthena.kube.credentials import Credentials
 
 CONCURRENCY = 16
 _KINDS = {kind.kind: kind for kind in (POD, SERVICE, POD_GROUP)}

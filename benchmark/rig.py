@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 from benchmark.workload import NAMESPACE, POD_GROUP, SERVICE
 from kthena.api.crd import crd
-from kthena.controller.install import DEFAULT_NAMESPACE
+from kthena.client.client import ApiError, Client
+from kthena.client.credentials import Credentials
+from kthena.client.informer import Informer
+from kthena.client.store import State, Store
+from kthena.install.manifests import DEFAULT_NAMESPACE
 from kthena.k8s.kinds import CRD, POD, Kind
 from kthena.k8s.objects import Object, find_condition
-from kthena.kube.client import ApiError, Client
-from kthena.kube.credentials import Credentials
-from kthena.kube.informer import Informer
-from kthena.kube.store import State, Store
 from kthena.sandbox.binaries import find_binaries
 from kthena.sandbox.control_plane import CONTROLLER_USER, WITHOUT_KUBELETS, ControlPlane
 from kthena.sandbox.pod_status import running_status

@@ -74,7 +74,9 @@ def test_an_annotation_crashes_a_pod_and_it_is_rebuilt(kubectl):
     kubectl(f"annotate pod rebuilt-0-server-0-0 {BEHAVIOUR}=crash")
 
     assert replacement(kubectl, before)
-    assert "container main exited with code 1" in kubectl("get events --field-selector reason=PodFailed")
+    assert "container main exited with code 1" in wait_for(
+        lambda: kubectl("get events --field-selector reason=PodFailed")
+    )
 
 
 def test_without_the_annotation_the_container_restarts(kubectl):

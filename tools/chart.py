@@ -4,7 +4,7 @@ from pathlib import Path
 
 from kthena.api.crd import crd
 from kthena.cli.output import to_yaml
-from kthena.controller.install import RESOURCES, Install
+from kthena.install.manifests import RESOURCES, Install
 from kthena.plugins.registry import Registry
 
 CHART = Path(__file__).parent.parent / "charts" / "kthena-modelserving"

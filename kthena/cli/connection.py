@@ -9,7 +9,7 @@ from kthena.api.problems import UserError
 from kthena.k8s.objects import Object
 
 if TYPE_CHECKING:
-    from kthena.kube.client import Client
+    from kthena.client.client import Client
 
 _T = TypeVar("_T")
 
@@ -22,8 +22,8 @@ def connected(
     server: str | None = None,
 ) -> _T:
     """Runs `work(client, namespace)` to its end."""
-    from kthena.kube.client import ApiError, Client
-    from kthena.kube.credentials import Credentials, CredentialsError
+    from kthena.client.client import ApiError, Client
+    from kthena.client.credentials import Credentials, CredentialsError
 
     async def main() -> _T:
         async with Client(Credentials(kubeconfig, context, server)) as client:

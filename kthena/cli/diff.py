@@ -7,14 +7,14 @@ from typing import Annotated
 import orjson
 import typer
 
-from kthena.api.manifests import Manifests
 from kthena.api.names import Label
 from kthena.api.problems import UserError
 from kthena.cli import options as opt
 from kthena.cli.offline import read_valid
 from kthena.cli.output import Format, plugin_output_aside, print_json, printable, to_yaml
 from kthena.k8s.objects import Object, canonical
-from kthena.plan.impact import Impact, impact
+from kthena.manifests.files import Manifests
+from kthena.offline.diff import Impact, impact
 from kthena.plugins.cluster import StaticSource
 
 

@@ -11,14 +11,14 @@ from kthena.api.problems import UserError
 from kthena.cli.connection import get_serving
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
 from kthena.k8s.objects import Object, clone, controller_uid
-from kthena.plan.record import NewerRecordError, Record, decode
 from kthena.plugins.builder import ChainBuilder
 from kthena.plugins.registry import Registry
-from kthena.render.identity import links_for
-from kthena.render.revision import Revision, RevisionData, read_revision
+from kthena.revisions.equality import instances_for
+from kthena.revisions.stored import Revision, RevisionData, read_revision
+from kthena.state.record import NewerRecordError, Record, decode
 
 if TYPE_CHECKING:
-    from kthena.kube.client import Client
+    from kthena.client.client import Client
 
 _LIVE_ROLE_FIELDS = ("replicas", "maxUnavailable", "maxSurge", "partition")
 
@@ -121,7 +121,7 @@ def _shaping(data: RevisionData) -> list[PluginEntry]:
 def _undone_chain(written: list[Object], target: RevisionData) -> list[PluginEntry]:
     """What shaped pods as stored, and the rest as it is now. Where the two cannot be told apart here, all as stored."""
     builder = ChainBuilder(Registry())
-    live = [builder.link(PluginEntry.model_validate(entry)) for entry in written]
-    if any(link.plugin is None or link.implements("expand_chain") for link in live):
+    live = [builder.instance(PluginEntry.model_validate(entry)) for entry in written]
+    if any(instance.plugin is None or instance.implements("expand_chain") for instance in live):
         return list(target.plugins)
-    return [link.entry for link in links_for(target, live, builder, live_is_valid=True)]
+    return [instance.entry for instance in instances_for(target, live, builder, live_is_valid=True)]

@@ -10,7 +10,7 @@ import typer
 from kthena.api.problems import UserError
 from kthena.cli import options as opt
 from kthena.cli.output import ObjectFormat, plugin_output_aside, print_json, printable, to_yaml
-from kthena.controller.install import DEFAULT_IMAGE, DEFAULT_NAMESPACE, SETTINGS_SECRET, Install
+from kthena.install.manifests import DEFAULT_IMAGE, DEFAULT_NAMESPACE, SETTINGS_SECRET, Install
 
 
 def manifests(

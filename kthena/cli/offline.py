@@ -10,11 +10,9 @@ import orjson
 import typer
 
 from kthena.api import crd as definition
-from kthena.api.documents import MAX_BYTES
-from kthena.api.manifests import Manifests, read_manifests
+from kthena.api.lenient import salvaged, without_echoes
 from kthena.api.parsing import spelling_problems
 from kthena.api.problems import Problem, UserError
-from kthena.api.salvage import salvaged, without_echoes
 from kthena.cli import options as opt
 from kthena.cli.output import (
     Format,
@@ -27,7 +25,9 @@ from kthena.cli.output import (
     to_yaml,
 )
 from kthena.k8s.objects import Object
-from kthena.plan import preview
+from kthena.manifests.documents import MAX_BYTES
+from kthena.manifests.files import Manifests, read_manifests
+from kthena.offline import render as preview
 from kthena.plugins.cluster import StaticSource
 from kthena.plugins.registry import Registry
 
@@ -108,13 +108,13 @@ def render(
     with plugin_output_aside():
         registry = opt.PluginFlags(plugin, default_plugins, allow_plugins, plugin_settings).registry()
         manifests = read_valid(file, registry)
-        rehearsals = [
-            preview.rehearse(document.value, registry, StaticSource(manifests.others))
+        simulators = [
+            preview.simulate(document.value, registry, StaticSource(manifests.others))
             for document in manifests.servings
         ]
-        changes = [change for each in rehearsals for change in preview.explain(each, registry)] if explain else []
+        changes = [change for each in simulators for change in preview.explain(each, registry)] if explain else []
     if not explain:
-        print_objects([obj for rehearsal in rehearsals for obj in preview.rendered_objects(rehearsal)], output)
+        print_objects([obj for simulator in simulators for obj in preview.rendered_objects(simulator)], output)
         return
     if output is ObjectFormat.JSON:
         print_json(list(map(asdict, changes)))

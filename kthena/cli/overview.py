@@ -19,13 +19,13 @@ from kthena.cli.output import printable
 from kthena.k8s.kinds import CONFIG_MAP, POD
 from kthena.k8s.objects import Object, find_condition
 from kthena.k8s.shares import percentages
-from kthena.plan.observed import view_object
-from kthena.plan.pods import PodView, view_pod
-from kthena.plan.record import NewerRecordError, Record, annotations_digest, decode
 from kthena.plan.units import Group, Replica, assemble_group
+from kthena.state.pods import PodView, view_pod
+from kthena.state.record import NewerRecordError, Record, annotations_digest, decode
+from kthena.state.snapshot import view_object
 
 if TYPE_CHECKING:
-    from kthena.kube.client import Client
+    from kthena.client.client import Client
 
 _STYLES = {"Ready": "green", "True": "green", "Starting": "yellow", "AwaitingHooks": "yellow", "Unknown": "yellow"}
 _STYLES |= dict.fromkeys(("Terminating", "Draining", "Updating", "Leaving", "Rebuilding"), "magenta")
@@ -205,8 +205,8 @@ def _replica_json(replica: Replica) -> Object:
 
 async def follow(client: "Client", namespace: str, name: str) -> AsyncGenerator[Overview]:
     """The overview now, then after each change, and at least once a second."""
-    from kthena.kube.informer import Informer
-    from kthena.kube.store import State, Store
+    from kthena.client.informer import Informer
+    from kthena.client.store import State, Store
 
     await get_serving(client, namespace, name)
     servings, pods, records = Store(view_object), Store(view_pod), Store(view_object)

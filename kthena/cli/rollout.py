@@ -21,7 +21,7 @@ from kthena.k8s.times import format_time
 
 if TYPE_CHECKING:
     from kthena.cli.overview import Overview
-    from kthena.kube.client import Client
+    from kthena.client.client import Client
 
 _UNSEEN = "waiting for the controller to see the last edit"
 _SEEN_WITHIN_SECONDS = 15

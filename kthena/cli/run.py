@@ -19,8 +19,8 @@ from kthena.cli.logs import configure_logs
 from kthena.cli.output import Format, printable
 
 if TYPE_CHECKING:
+    from kthena.client.client import Client
     from kthena.controller.manager import Manager
-    from kthena.kube.client import Client
 
 log = logging.getLogger(__name__)
 

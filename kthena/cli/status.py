@@ -11,7 +11,7 @@ from kthena.cli.connection import connected
 from kthena.cli.output import Format, print_json
 
 if TYPE_CHECKING:
-    from kthena.kube.client import Client
+    from kthena.client.client import Client
 
 
 def status(

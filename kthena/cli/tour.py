@@ -10,19 +10,19 @@ from rich.live import Live
 from rich.text import Text
 
 from kthena.api import names
-from kthena.api.manifests import Manifests
 from kthena.api.names import MODEL_SERVING
 from kthena.api.problems import UserError
 from kthena.cli.output import printable
 from kthena.cli.overview import Overview
+from kthena.client.client import ApiError
 from kthena.k8s.kinds import CONFIG_MAP, POD
 from kthena.k8s.objects import Object, clone, find_condition
-from kthena.kube.client import ApiError
-from kthena.plan.pods import PodView, view_pod
+from kthena.manifests.files import Manifests
 from kthena.plugins.registry import Registry
 from kthena.sandbox.binaries import find_binaries
 from kthena.sandbox.cluster import Sandbox
 from kthena.sandbox.pod_status import MISSING_IMAGE
+from kthena.state.pods import PodView, view_pod
 
 TIME_LIMIT_SECONDS = 55
 _SET_BY_SERVER = ("uid", "resourceVersion", "creationTimestamp", "generation", "managedFields", "ownerReferences")

@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from kthena.api.names import MODEL_SERVING, Label
+from kthena.client.client import Client
+from kthena.client.informer import Informer
+from kthena.client.store import State, Store
 from kthena.k8s.kinds import CRD, POD, Kind
-from kthena.kube.client import Client
-from kthena.kube.informer import Informer
-from kthena.kube.store import State, Store
-from kthena.plan.observed import Holdings, ObjectView, view_object
-from kthena.plan.pods import PodView, view_pod
 from kthena.plugins.cluster import Read
+from kthena.state.pods import PodView, view_pod
+from kthena.state.snapshot import Holdings, ObjectView, view_object
 
 ServingKey = tuple[str, str]
 """A ModelServing's namespace and name."""

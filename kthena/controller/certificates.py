@@ -13,10 +13,10 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from kthena.controller.install import WEBHOOK_NAME, cluster_wide
+from kthena.client.client import ApiError, Client
+from kthena.install.manifests import WEBHOOK_NAME, cluster_wide
 from kthena.k8s.kinds import Kind
 from kthena.k8s.objects import Object
-from kthena.kube.client import ApiError, Client
 
 log = logging.getLogger(__name__)
 

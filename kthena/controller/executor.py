@@ -1,4 +1,4 @@
-"""Sends a plan's writes, and notes each in the ledger."""
+"""Sends a plan's writes, and notes each in the expectations."""
 
 import asyncio
 import logging
@@ -8,15 +8,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from kthena.api.names import Label
-from kthena.controller.ledger import Ledger, is_labelled
+from kthena.client.client import ApiError, Client
+from kthena.controller.expectations import Expectations, is_labelled
 from kthena.k8s.kinds import Kind
 from kthena.k8s.objects import Object
-from kthena.kube.client import ApiError, Client
 from kthena.plan.actions import Write
 from kthena.plan.memo import Memo
-from kthena.plan.observed import view_object
-from kthena.plan.pods import Trouble
 from kthena.render.companions import Key
+from kthena.state.pods import Trouble
+from kthena.state.snapshot import view_object
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +52,10 @@ class Traffic:
 class Executor:
     """Serves one pass over one ModelServing."""
 
-    def __init__(self, client: Client, ledger: Ledger, memo: Memo, serving: Object, traffic: Traffic) -> None:
-        self._client, self._ledger, self._memo, self._traffic = client, ledger, memo, traffic
+    def __init__(
+        self, client: Client, expectations: Expectations, memo: Memo, serving: Object, traffic: Traffic
+    ) -> None:
+        self._client, self._expectations, self._memo, self._traffic = client, expectations, memo, traffic
         self._metadata = serving["metadata"]
         self._namespace: str = self._metadata["namespace"]
         self.failed: set[Key] = set()
@@ -122,7 +124,7 @@ class Executor:
                 # Gone already, or the name is now another object's.
                 if error.status not in (404, 409):
                     raise
-            self._ledger.deleted(write.kind, write.name, write.uid)
+            self._expectations.deleted(write.kind, write.name, write.uid)
             return
         assert write.body is not None
         if write.verb == "create":
@@ -132,14 +134,14 @@ class Executor:
         else:
             metadata = write.body.get("metadata", {}) | {"uid": write.uid}
             result = await client.patch(write.kind, namespace, write.name, write.body | {"metadata": metadata})
-        self._ledger.wrote(write.kind, result)
+        self._expectations.wrote(write.kind, result)
         if write.digest is not None:
             self._memo.in_sync[write.key] = (write.digest, result["metadata"]["resourceVersion"])
 
     async def _explain(self, write: Write, error: ApiError) -> None:
         is_stale = error.status == 409 or (error.status == 404 and write.verb != "create")
         if error.outcome_unknown or is_stale:
-            self._ledger.in_doubt(write.kind, write.name)
+            self._expectations.in_doubt(write.kind, write.name)
         if not is_stale:
             reason = "ApiUnavailable" if error.outcome_unknown else _REASONS[write.verb]
             self.troubles.append(Trouble(reason, f"cannot {write}: {error}"))
@@ -167,5 +169,5 @@ class Executor:
         if not is_labelled(found):
             patch = {"metadata": {"uid": found["metadata"]["uid"], "labels": {Label.NAME: self._metadata["name"]}}}
             found = await self._client.patch(kind, self._namespace, found["metadata"]["name"], patch)
-        self._ledger.wrote(kind, found)
+        self._expectations.wrote(kind, found)
         return True

@@ -9,21 +9,21 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from kthena.api.names import MODEL_SERVING
+from kthena.client.client import Client
+from kthena.client.events import Recorder
+from kthena.client.queue import Result, WorkQueue
+from kthena.client.store import State
 from kthena.controller.caches import Caches, NotSynced, ServingKey, Watch
 from kthena.controller.hook_runner import DEFAULT_TIMEOUT_SECONDS, HookRunner
-from kthena.controller.queue import Result, WorkQueue
 from kthena.controller.reconciler import Reconciler
 from kthena.controller.status_writes import status_differs
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
-from kthena.kube.client import Client
-from kthena.kube.events import Recorder
-from kthena.kube.store import State
 from kthena.plan.memo import Memo, Outcome
-from kthena.plan.observed import Observed
 from kthena.plan.planner import plan
-from kthena.plan.record import NewerRecordError
 from kthena.plugins.cluster import UnreadableError
 from kthena.plugins.registry import Registry
+from kthena.state.record import NewerRecordError
+from kthena.state.snapshot import Observed
 
 log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -131,7 +131,7 @@ def describe_next_plan(observed: Observed, memo: Memo) -> list[str]:
     except (NewerRecordError, UnreadableError) as error:
         return [f"warning: {error}"]
     lines = [f"would {write}" for write in decided.writes]
-    lines += [f"would call {call.hook} of {call.link.name} for {call.subject}" for call in decided.calls]
+    lines += [f"would call {call.hook} of {call.instance.name} for {call.subject}" for call in decided.calls]
     if decided.report is not None:
         memo.warned = set()
         status, warnings = decided.report(())

@@ -8,26 +8,26 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kthena.api.names import MODEL_SERVING
+from kthena.client.client import ApiError, Client
+from kthena.client.events import Recorder
+from kthena.client.queue import Result
 from kthena.controller.caches import Caches, NotSynced, ServingKey
 from kthena.controller.executor import Executor, Traffic
+from kthena.controller.expectations import Expectations
 from kthena.controller.hook_runner import HookRunner
-from kthena.controller.ledger import Ledger
-from kthena.controller.queue import Result
 from kthena.controller.status_writes import status_can_wait, status_differs
 from kthena.controller.world import CachedWorld
 from kthena.k8s.kinds import POD
 from kthena.k8s.objects import Object
-from kthena.kube.client import ApiError, Client
-from kthena.kube.events import Recorder
 from kthena.plan.actions import DryRun, Plan
 from kthena.plan.conditions import stalled_status
 from kthena.plan.memo import Memo, Outcome
-from kthena.plan.observed import Observed
 from kthena.plan.planner import plan
-from kthena.plan.pods import Trouble
-from kthena.plan.record import NewerRecordError
 from kthena.plugins.cluster import UnreadableError
 from kthena.plugins.registry import Registry
+from kthena.state.pods import Trouble
+from kthena.state.record import NewerRecordError
+from kthena.state.snapshot import Observed
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Tracked:
 
     uid: str
     memo: Memo
-    ledger: Ledger
+    expectations: Expectations
     world: CachedWorld
     written: Object | None = None
     """The object as our last status write left it, which may be ahead of the cache."""
@@ -75,8 +75,8 @@ class Reconciler:
                 self.caches.set_reads(key, set())
                 return Result()
             tracked = self.track(key, serving)
-            await tracked.ledger.settle_doubts(self.client)
-            if not tracked.ledger.caught_up():
+            await tracked.expectations.settle_doubts(self.client)
+            if not tracked.expectations.caught_up():
                 return Result(None, _RECHECK_SECONDS)
             return await self._pass(key, tracked)
         except NotSynced as waiting:
@@ -105,7 +105,7 @@ class Reconciler:
         uid = serving["metadata"]["uid"]
         if key not in self.tracked or self.tracked[key].uid != uid:
             world = CachedWorld(self.caches, key, uid, self.controller_namespace)
-            self.tracked[key] = Tracked(uid, Memo(self.registry), Ledger(self.caches, key[0]), world)
+            self.tracked[key] = Tracked(uid, Memo(self.registry), Expectations(self.caches, key[0]), world)
         return self.tracked[key]
 
     async def _pass(self, key: ServingKey, tracked: Tracked) -> Result:
@@ -124,7 +124,7 @@ class Reconciler:
         if decided.dry_run is not None:
             await self._dry_run(key[0], decided.dry_run, tracked)
             return Result(None, 0)
-        executor = Executor(self.client, tracked.ledger, tracked.memo, serving, self.traffic)
+        executor = Executor(self.client, tracked.expectations, tracked.memo, serving, self.traffic)
         if not await self._confirm_lost(key, decided.presumed_lost, executor):
             return Result(failed=True)
         self.hooks.start(key, tracked.memo, decided.calls)

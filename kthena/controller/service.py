@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kthena.api.problems import UserError
-from kthena.controller import install
+from kthena.client.client import Client
+from kthena.client.lease import DEFAULT_LEASE_SECONDS, Elector, LeadershipLostError
 from kthena.controller.manager import Manager
-from kthena.kube.client import Client
-from kthena.kube.lease import DEFAULT_LEASE_SECONDS, Elector, LeadershipLostError
+from kthena.install import manifests as install
 from kthena.plugins.registry import Registry
 
 if TYPE_CHECKING:

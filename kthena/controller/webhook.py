@@ -12,7 +12,7 @@ from kthena.api.validation import restart_problems
 from kthena.controller.caches import Caches, NotSynced
 from kthena.controller.world import CachedWorld
 from kthena.k8s.objects import Object, without_nulls
-from kthena.plan.preview import check_fully
+from kthena.offline.render import check_fully
 from kthena.plugins.cluster import ANY_SCHEMA, Read, UnreadableError
 from kthena.plugins.registry import Registry
 

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from kthena.client.store import State, Store
 from kthena.controller.caches import Caches, ServingKey
 from kthena.k8s.kinds import POD, Kind
 from kthena.k8s.objects import Object
-from kthena.kube.store import State, Store
-from kthena.plan.observed import Holdings, ObjectView
 from kthena.plugins.cluster import ANY_SCHEMA, Read, UnreadableError, schema_in
+from kthena.state.snapshot import Holdings, ObjectView
 
 
 class CachedWorld:

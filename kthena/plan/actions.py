@@ -6,10 +6,10 @@ from typing import Any, Literal, NamedTuple
 
 from kthena.k8s.kinds import Kind
 from kthena.k8s.objects import Object
-from kthena.plan.pods import Trouble
 from kthena.plugins.cluster import Read
-from kthena.plugins.links import HookError, Link
+from kthena.plugins.instance import HookError, PluginInstance
 from kthena.render.companions import Key
+from kthena.state.pods import Trouble
 
 Verb = Literal["create", "update", "patch", "delete"]
 # Keeps one pass to a few seconds, so that status, recovery and edits are not held up by a large bring-up.
@@ -50,8 +50,8 @@ class HookCall:
     """A call to a hook that does I/O. Its outcome comes back through `Memo.outcomes`."""
 
     id: tuple[str, str]
-    """What it is about (a pod's uid, or a check), and which link."""
-    link: Link
+    """What it is about (a pod's uid, or a check), and which instance."""
+    instance: PluginInstance
     hook: str
     subject: str
     arguments: Callable[[], dict[str, Any]]

@@ -10,15 +10,15 @@ from kthena.k8s.kinds import CONTROLLER_REVISION
 from kthena.k8s.objects import Object, canonical, digest
 from kthena.plan.actions import Write
 from kthena.plan.memo import Recall
-from kthena.plan.observed import ObjectView
-from kthena.plan.pods import PodView, Trouble
-from kthena.plan.record import Record
 from kthena.plugins.builder import ChainBuilder
-from kthena.plugins.links import HookError
+from kthena.plugins.instance import HookError
 from kthena.render.blueprint import Blueprint, owner_reference
-from kthena.render.identity import links_for, same_revision, same_role
 from kthena.render.live import LiveSpec
-from kthena.render.revision import Revision, RevisionData, adoption_annotations, read_revision, revision_object
+from kthena.revisions.equality import instances_for, same_revision, same_role
+from kthena.revisions.stored import Revision, RevisionData, adoption_annotations, read_revision, revision_object
+from kthena.state.pods import PodView, Trouble
+from kthena.state.record import Record
+from kthena.state.snapshot import ObjectView
 
 DEFAULT_HISTORY_LIMIT = 10
 _VOUCHING = ("observedGeneration", "updateRevision", "replicas", "updatedReplicas")
@@ -68,7 +68,9 @@ class Catalog:
                 continue
             self.counts = {name: role.replicas for name, role in revision.bare_roles.items()} | self.counts
             shaped_by = frozenset(
-                link.name for link in live.links if link.installed.shapes_pods or not link.installed.plugin
+                instance.name
+                for instance in live.instances
+                if instance.installed.shapes_pods or not instance.installed.plugin
             )
             data = RevisionData(spec.scheduler_name, tuple(spec.plugins), revision.bare_roles, shaped_by)
             adopted = replace(revision, data=data, role_hashes=_role_hashes(pods, revision.label))
@@ -206,10 +208,10 @@ class Catalog:
             return None
         if self.stands_for_spec and label == self.update:
             return Blueprint(self.revisions[label], live.chain, live.serving, self.counts)
-        links = links_for(data, live.links, self._builder, live_is_valid=live.data is not None)
-        if any(link.plugin is None for link in self._builder.with_defaults(links)):
+        instances = instances_for(data, live.instances, self._builder, live_is_valid=live.data is not None)
+        if any(instance.plugin is None for instance in self._builder.with_defaults(instances)):
             return None
-        return Blueprint(self.revisions[label], self._builder.chain(links), live.serving, self.counts)
+        return Blueprint(self.revisions[label], self._builder.chain(instances), live.serving, self.counts)
 
     def _why_not(self, label: str) -> Trouble:
         name = f"ControllerRevision {self._name(label)}"
@@ -221,8 +223,8 @@ class Catalog:
             return Trouble("RevisionMissing", f"{name} is missing, so {outcome}")
         if revision.data is None:
             return Trouble("RevisionUnreadable", f"{name} {revision.error or 'needs a valid spec'}, so {outcome}")
-        links = self._builder.with_defaults(links_for(revision.data, (), self._builder, live_is_valid=True))
-        problems = "; ".join(f"{link.name}: {problem}" for link in links for problem in link.problems)
+        instances = self._builder.with_defaults(instances_for(revision.data, (), self._builder, live_is_valid=True))
+        problems = "; ".join(f"{instance.name}: {problem}" for instance in instances for problem in instance.problems)
         return Trouble("RevisionUnreadable", f"{name} has a plugin that no longer loads ({problems}), so {outcome}")
 
     def prune(self, in_use: Collection[str]) -> list[Write]:

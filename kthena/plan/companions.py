@@ -4,13 +4,12 @@ from kthena.api import names
 from kthena.api.names import Label
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, Kind
 from kthena.plan.actions import Write
-from kthena.plan.observed import ObjectView
-from kthena.plan.pods import Trouble
 from kthena.plan.situation import Situation
 from kthena.plan.stuck import report_if_stuck
 from kthena.plugins.cluster import Read, UnreadableError
-from kthena.plugins.links import HookError
 from kthena.render.companions import Companion, Key, merged, own
+from kthena.state.pods import Trouble
+from kthena.state.snapshot import ObjectView
 
 Owner = tuple[int | None, str | None]
 """A group's ordinal and a role id: both for a role replica, neither for the ModelServing itself."""
@@ -54,23 +53,20 @@ class Companions:
 
     def of_serving(self) -> list[Write]:
         situation, writes = self._situation, list[Write]()
-        links = situation.live.chain.implementing("serving_companions")
+        instances = situation.live.chain.implementing("serving_companions")
         if situation.stopped:
             return writes
         if not situation.valid:
             self.hold((None, None))
             return writes
-        ctx = situation.serving_context() if links else None
-        for link in links:
-            assert ctx is not None
-            try:
-                declared = situation.live.chain.companions(link, "serving_companions", ctx)
-            except HookError as error:
-                situation.hook_failed(error)
-                self.hold((None, None))
-                continue
-            for each in declared:
-                self.want(own(each, situation.serving, {Label.NAME: situation.serving.name}), writes)
+        declared, errors = (
+            situation.live.chain.serving_companions(situation.serving_context()) if instances else ([], [])
+        )
+        for error in errors:
+            situation.hook_failed(error)
+            self.hold((None, None))
+        for each in declared:
+            self.want(own(each, situation.serving, {Label.NAME: situation.serving.name}), writes)
         return writes
 
     def want(self, companion: Companion, writes: list[Write]) -> bool:

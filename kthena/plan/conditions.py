@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from kthena.k8s.objects import Object
 from kthena.k8s.times import format_time
-from kthena.plan.pods import Trouble
 from kthena.plugins.results import Condition, Parent
+from kthena.state.pods import Trouble
 
 # Enough to see a pattern, and little enough that a status stays readable with thousands of pods in trouble.
 MAX_LISTED = 5

@@ -5,8 +5,8 @@ from itertools import count, islice
 from typing import TypeVar
 
 from kthena.api.budget import Budget
-from kthena.plan.record import Teardown
 from kthena.plan.units import Unit
+from kthena.state.record import Teardown
 
 _U = TypeVar("_U", bound=Unit)
 

@@ -3,11 +3,11 @@
 from collections import Counter
 
 from kthena.plan import fleet
-from kthena.plan.pods import PodView
-from kthena.plan.record import Teardown
 from kthena.plan.resting import rouse
 from kthena.plan.situation import Situation
 from kthena.plan.units import Group, Replica
+from kthena.state.pods import PodView
+from kthena.state.record import Teardown
 
 
 def judge(situation: Situation) -> None:

@@ -9,14 +9,14 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from kthena.plan.pods import Trouble
-from kthena.plan.record import Record
 from kthena.plan.units import Group
 from kthena.plugins.builder import ChainBuilder
 from kthena.plugins.cluster import Cluster, Read, Reads, Source
 from kthena.plugins.registry import Registry
 from kthena.render.companions import Key
 from kthena.render.live import LiveSpec
+from kthena.state.pods import Trouble
+from kthena.state.record import Record
 
 _T = TypeVar("_T")
 

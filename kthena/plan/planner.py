@@ -10,15 +10,12 @@ from kthena.api import names
 from kthena.api.names import Label
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION
 from kthena.k8s.objects import Object
-from kthena.plan import record as records
 from kthena.plan import resting, rollout, scaling, teardown
 from kthena.plan.actions import Plan, Write
 from kthena.plan.catalog import Catalog
 from kthena.plan.companions import find_children
 from kthena.plan.judging import judge, judge_group
 from kthena.plan.memo import Memo, Recall
-from kthena.plan.observed import ObjectView, Observed
-from kthena.plan.record import Record, Teardown
 from kthena.plan.recovery import recover
 from kthena.plan.situation import Situation
 from kthena.plan.status import Report, groups_by_state, replica_events
@@ -27,6 +24,9 @@ from kthena.plan.writes import plan_writes
 from kthena.plugins.cluster import Cluster
 from kthena.render.blueprint import owner_reference
 from kthena.render.live import LiveSpec, read_live
+from kthena.state import record as records
+from kthena.state.record import Record, Teardown
+from kthena.state.snapshot import ObjectView, Observed
 
 _METADATA_THAT_MATTERS = ("generation", "labels", "annotations", "ownerReferences")
 

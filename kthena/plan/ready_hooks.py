@@ -2,10 +2,10 @@
 
 from kthena.api import names
 from kthena.plan.actions import HookCall
-from kthena.plan.pods import PodView
 from kthena.plan.situation import Situation
-from kthena.plugins.links import Link
+from kthena.plugins.instance import PluginInstance
 from kthena.render.blueprint import Blueprint
+from kthena.state.pods import PodView
 
 MAX_RETRY_SECONDS = 60
 
@@ -20,25 +20,25 @@ def hook_annotations(situation: Situation, blueprint: Blueprint, pod: PodView) -
         required = pod.hooks_required | (keys - pod.hooks_done)
         return {} if required == pod.hooks_required else {names.READY_HOOKS_REQUIRED: ",".join(sorted(required))}
     done = set(pod.hooks_done)
-    for key, link in hooks:
+    for key, instance in hooks:
         if key in done:
             continue
         outcome = situation.memo.outcomes.get((pod.uid, key))
         if outcome is None or outcome.error:
             retry_at = outcome.at + min(MAX_RETRY_SECONDS, 2.0 ** min(outcome.failures - 2, 16)) if outcome else 0
-            situation.request_call(_call(situation, blueprint, pod, key, link), not_before=retry_at)
+            situation.request_call(_call(situation, blueprint, pod, key, instance), not_before=retry_at)
             break
         situation.wanted_outcomes.add((pod.uid, key))
         done.add(key)
     return {} if done == pod.hooks_done else {names.READY_HOOKS_DONE: ",".join(sorted(done))}
 
 
-def _call(situation: Situation, blueprint: Blueprint, pod: PodView, key: str, link: Link) -> HookCall:
+def _call(situation: Situation, blueprint: Blueprint, pod: PodView, key: str, instance: PluginInstance) -> HookCall:
     place, cluster = pod.place, situation.recall.cluster()
     assert place is not None
     return HookCall(
         (pod.uid, key),
-        link,
+        instance,
         "on_pod_ready",
         f"pod {pod.name}",
         lambda: {"pod": pod.body, "ctx": blueprint.pod_context(cluster, *place)},

@@ -6,10 +6,10 @@ from math import ceil
 from kthena.api import names
 from kthena.plan.actions import Event
 from kthena.plan.judging import can_render, judge_availability
-from kthena.plan.pods import RESTART_REPORT_SECONDS, PodView, evidence
-from kthena.plan.record import Health, Teardown
 from kthena.plan.situation import Situation
 from kthena.plan.units import Group, Replica, Unit
+from kthena.state.pods import RESTART_REPORT_SECONDS, PodView, evidence
+from kthena.state.record import Health, Teardown
 
 FIRST_BACKOFF_SECONDS = 2
 MAX_BACKOFF_SECONDS = 300

@@ -11,9 +11,9 @@ from operator import attrgetter
 
 from kthena.k8s.kinds import Kind
 from kthena.plan.memo import Memo, Recall
-from kthena.plan.observed import Holdings
-from kthena.plan.record import Record
 from kthena.plan.units import Group, Rest, Summary, assemble_group
+from kthena.state.record import Record
+from kthena.state.snapshot import Holdings
 
 stance = attrgetter("revision", "surge", "teardown", "draining", "drained_at", "protected")
 """The fields that the stages which look at all groups together may set."""

@@ -1,18 +1,16 @@
 """Replaces outdated units within their budgets."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 from kthena.plan import fleet
 from kthena.plan.actions import DryRun
 from kthena.plan.judging import judge_availability, judge_group
-from kthena.plan.pods import Trouble
-from kthena.plan.record import Teardown
 from kthena.plan.scaling import add_group, put_in_order
 from kthena.plan.situation import Situation
 from kthena.plan.units import Group, Replica
-from kthena.plugins.links import HookError
 from kthena.render.group import Slot, render_group
+from kthena.state.pods import Trouble
+from kthena.state.record import Teardown
 
 # A refusal may be lifted from outside: a RuntimeClass is created, a policy is changed.
 RETRY_DRY_RUN_SECONDS = 30
@@ -55,12 +53,9 @@ def preflight(situation: Situation) -> None:
 
 
 def _declared_accounts(situation: Situation) -> Iterator[str]:
-    chain = situation.live.chain
-    for link in chain.implementing("serving_companions"):
-        with suppress(HookError):
-            for declared in chain.companions(link, "serving_companions", situation.serving_context()):
-                if declared.kind.resource == "serviceaccounts":
-                    yield declared.body["metadata"]["name"]
+    for declared in situation.live.chain.serving_companions(situation.serving_context()).values:
+        if declared.kind.resource == "serviceaccounts":
+            yield declared.body["metadata"]["name"]
 
 
 def promote(situation: Situation) -> None:

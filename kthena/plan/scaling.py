@@ -8,10 +8,10 @@ from typing import TypeVar
 from kthena.plan import fleet
 from kthena.plan.actions import MAX_CREATES
 from kthena.plan.judging import can_render, judge_group
-from kthena.plan.record import Teardown
 from kthena.plan.situation import Situation
 from kthena.plan.units import Group, Replica, Unit
-from kthena.plugins.links import HookError
+from kthena.plugins.instance import HookError
+from kthena.state.record import Teardown
 
 _U = TypeVar("_U", bound=Unit)
 

@@ -13,17 +13,17 @@ from kthena.k8s.times import parse_time
 from kthena.plan.actions import HookCall, Plan
 from kthena.plan.catalog import Catalog
 from kthena.plan.memo import Memo, Recall
-from kthena.plan.observed import Holdings, Members, ObjectView, World
-from kthena.plan.pods import PodView, Trouble
-from kthena.plan.record import Record
 from kthena.plan.resting import rouse
 from kthena.plan.units import Group
 from kthena.plugins.cluster import Read
 from kthena.plugins.contexts import GroupState, ServingContext
-from kthena.plugins.links import HookError
+from kthena.plugins.instance import HookError
 from kthena.plugins.results import Condition
 from kthena.plugins.steering import Step
 from kthena.render.live import LiveSpec
+from kthena.state.pods import PodView, Trouble
+from kthena.state.record import Record
+from kthena.state.snapshot import Holdings, Members, ObjectView, World
 
 
 @dataclass
@@ -155,7 +155,7 @@ class Situation:
             self.troubles.append(Trouble("PluginFailed", f"{call.subject}: {outcome.error}"))
         if not self.waits_until(not_before):
             # The hook runs on another thread, too late to start a watch.
-            for kind in call.link.plugin.reads if call.link.plugin else ():
+            for kind in call.instance.plugin.reads if call.instance.plugin else ():
                 self.world.version(Read(kind))
             self.plan.calls.append(call)
 

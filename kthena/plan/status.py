@@ -19,13 +19,13 @@ from kthena.plan.conditions import (
     summarise,
     valid_reason,
 )
-from kthena.plan.pods import Trouble
 from kthena.plan.rollout import has_work
 from kthena.plan.situation import Situation
 from kthena.plan.units import Summary
 from kthena.plugins import checks
-from kthena.plugins.links import HookError
+from kthena.plugins.instance import HookError
 from kthena.plugins.results import Condition
+from kthena.state.pods import Trouble
 
 _RESERVED = frozenset(
     {
@@ -79,11 +79,11 @@ class Report:
 
     def _ask_plugins(self) -> Iterator[Condition]:
         situation = self._situation
-        links = situation.live.chain.implementing("status_conditions")
-        ctx = situation.serving_context() if links else None
-        for link in links:
+        instances = situation.live.chain.implementing("status_conditions")
+        ctx = situation.serving_context() if instances else None
+        for instance in instances:
             try:
-                yield from link.call("status_conditions", plugin_conditions, ctx=ctx)
+                yield from instance.call("status_conditions", plugin_conditions, ctx=ctx)
             except HookError as error:
                 situation.hook_failed(error)
                 yield Condition("PluginsReporting", None, "PluginFailed", str(error), "Ready")

@@ -2,25 +2,22 @@
 
 import typing
 from collections.abc import Mapping
-from dataclasses import replace
 from itertools import islice
 
 from kthena.api import names
-from kthena.k8s.objects import Object, clone
+from kthena.k8s.objects import Object
 from kthena.plan import fleet
 from kthena.plan.actions import HookCall
 from kthena.plan.judging import can_render, is_due_for_restart, judge_availability
-from kthena.plan.record import Teardown
 from kthena.plan.scaling import add_group, expendable_groups, put_in_order, revision_for_new_group
 from kthena.plan.situation import Situation
-from kthena.plan.status import plugin_conditions
 from kthena.plan.units import Group
 from kthena.plugins import checks
-from kthena.plugins.checks import ContractError
 from kthena.plugins.contexts import ServingContext
-from kthena.plugins.links import HookError
+from kthena.plugins.instance import HookError
 from kthena.plugins.results import CONDITION_NAME, Condition
 from kthena.plugins.steering import Check, Request, Rollout, Step
+from kthena.state.record import Teardown
 
 # Often enough not to slow a stage, and kind to whatever the checks ask.
 CHECK_EVERY_SECONDS = 5
@@ -30,37 +27,34 @@ _MAX_TEXT = 2000
 
 def steer(situation: Situation) -> bool:
     """Whether a plugin has taken charge of the groups for this plan."""
-    links = () if situation.by_role else situation.live.chain.implementing("steer_rollout")
+    instances = () if situation.by_role else situation.live.chain.implementing("steer_rollout")
     old, record = situation.old_record, situation.record
     record.steering, record.request = {}, situation.serving.metadata.annotations.get(names.ROLLOUT_REQUEST, "")
-    if not links:
+    if not instances:
         return _leave_to_core(situation)
     protected = min(situation.budget.partition, situation.budget.desired)
     fleet.protect(situation.groups, protected)
     ctx, rollout = situation.serving_context(), _rollout(situation, situation.budget.desired - protected)
-    for link in links:
-        # A copy, or a plugin that changes its state in place would seem to have changed nothing.
-        own = replace(
-            rollout, state=clone(old.steering.get("state", {}) if old.steering.get("plugin") == link.name else {})
+    try:
+        answer = situation.live.chain.steer_rollout(
+            rollout, {old.steering.get("plugin", ""): old.steering.get("state", {})}, ctx
         )
-        try:
-            step = link.call("steer_rollout", lambda result: _checked(result, situation, rollout), rollout=own, ctx=ctx)
-        except HookError as error:
-            situation.hook_failed(error)
-            record.steering, record.request = old.steering, old.request
-            return True
-        if step is None:
-            continue
-        situation.step = step
-        situation.conditions += step.conditions
-        record.steering = _stored(link.name, step)
-        situation.waits_until(step.wake_at or 0)
-        _ask_for_checks(situation, step, ctx)
-        if step.counts is None:
-            break
-        _follow(situation, step, step.counts, protected)
+    except HookError as error:
+        situation.hook_failed(error)
+        record.steering, record.request = old.steering, old.request
         return True
-    return _leave_to_core(situation)
+    if answer is None:
+        return _leave_to_core(situation)
+    name, step = answer
+    situation.step = step
+    situation.conditions += step.conditions
+    record.steering = _stored(name, step)
+    situation.waits_until(step.wake_at or 0)
+    _ask_for_checks(situation, step, ctx)
+    if step.counts is None:
+        return _leave_to_core(situation)
+    _follow(situation, step, step.counts, protected)
+    return True
 
 
 def _stored(plugin: str, step: Step) -> Object:
@@ -93,9 +87,9 @@ def _rollout(situation: Situation, replicas: int) -> Rollout:
     verb, _, rest = situation.record.request.partition(" ")
     is_new = bool(old.update) and situation.record.request != old.request and rest.partition(" ")[0] == situation.update
     verdicts = []
-    for position, link in enumerate(situation.live.chain.implementing("check_rollout")):
+    for position, instance in enumerate(situation.live.chain.implementing("check_rollout")):
         outcome = situation.memo.outcomes.get(_check_id(situation, old.steering.get("check"), position))
-        waiting = Check(None, f"plugin {link.name!r} has not answered yet")
+        waiting = Check(None, f"plugin {instance.name!r} has not answered yet")
         verdicts.append(waiting if outcome is None else Check(None, outcome.error) if outcome.error else outcome.value)
     return Rollout(
         replicas=replicas,
@@ -125,32 +119,15 @@ def _shown_conditions(situation: Situation) -> tuple[Condition, ...]:
     )
 
 
-def _checked(result: object, situation: Situation, rollout: Rollout) -> Step | None:
-    step = checks.step(result)
-    if step is None:
-        return None
-    plugin_conditions(step.conditions)
-    if unknown := [request for request in step.accepts if request not in typing.get_args(Request)]:
-        raise ContractError(f"accepts {unknown[0]!r}, which is not one of {', '.join(typing.get_args(Request))}")
-    running = [group.revision for group in situation.staying if not group.protected]
-    counts = step.counts or {}
-    for revision, wanted in counts.items():
-        if wanted > running.count(revision) and revision not in rollout.revisions:
-            raise ContractError(f"asked for groups of {revision!r}, which is not a revision that can be rendered")
-    if sum(counts.values()) > max(2 * rollout.replicas, len(running)):
-        raise ContractError(f"asked for {sum(counts.values())} groups, more than twice the {rollout.replicas} wanted")
-    return step
-
-
 def _check_id(situation: Situation, token: str | None, position: int) -> tuple[str, str]:
     return f"check {situation.update} {token}", str(position)
 
 
 def _ask_for_checks(situation: Situation, step: Step, ctx: ServingContext) -> None:
     arguments = {"revision": situation.update, "ctx": ctx}
-    for position, link in enumerate(situation.live.chain.implementing("check_rollout") if step.check else ()):
+    for position, instance in enumerate(situation.live.chain.implementing("check_rollout") if step.check else ()):
         call_id, subject = _check_id(situation, step.check, position), f"revision {situation.update}"
-        call = HookCall(call_id, link, "check_rollout", subject, arguments.copy, checks.check)
+        call = HookCall(call_id, instance, "check_rollout", subject, arguments.copy, checks.check)
         outcome = situation.memo.outcomes.get(call_id)
         situation.request_call(call, not_before=outcome.at + CHECK_EVERY_SECONDS if outcome else 0)
 

@@ -1,9 +1,9 @@
 """Reports what outlives its deletion deadline. Nothing is force-deleted: a pod's processes may still run."""
 
 from kthena.k8s.kinds import POD, Kind
-from kthena.plan.observed import ObjectView
-from kthena.plan.pods import PodView, Trouble
 from kthena.plan.situation import Situation
+from kthena.state.pods import PodView, Trouble
+from kthena.state.snapshot import ObjectView
 
 # A kubelet kills at the deadline, and needs a moment more to clean up and say so.
 SLACK_SECONDS = 5

@@ -3,9 +3,9 @@
 from kthena.api import names
 from kthena.plan import fleet
 from kthena.plan.judging import judge_group
-from kthena.plan.record import Teardown
 from kthena.plan.situation import Situation
 from kthena.plan.units import Group, Replica, Unit
+from kthena.state.record import Teardown
 
 
 def reconsider(situation: Situation) -> bool:

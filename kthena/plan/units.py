@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kthena.k8s.kinds import Kind
-from kthena.plan.pods import PodView, Trouble
-from kthena.plan.record import GroupRecord, Health, ReplicaRecord, Teardown
 from kthena.plugins.contexts import GroupState
+from kthena.state.pods import PodView, Trouble
+from kthena.state.record import GroupRecord, Health, ReplicaRecord, Teardown
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

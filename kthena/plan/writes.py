@@ -11,7 +11,6 @@ from kthena.k8s.times import format_time
 from kthena.plan.actions import MAX_CREATES, Write
 from kthena.plan.companions import Companions
 from kthena.plan.judging import can_render
-from kthena.plan.pods import PodView
 from kthena.plan.ready_hooks import hook_annotations
 from kthena.plan.resting import is_still
 from kthena.plan.situation import Situation
@@ -21,6 +20,7 @@ from kthena.plugins.cluster import Cluster
 from kthena.plugins.results import Pod
 from kthena.render.companions import Companion, Key
 from kthena.render.group import GroupObjects, Slot, render_group
+from kthena.state.pods import PodView
 
 
 def plan_writes(situation: Situation) -> list[list[Write]]:

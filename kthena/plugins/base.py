@@ -69,6 +69,8 @@ class Plugin(ConfigModel):
     """Kinds of other people's objects that hooks read through `ctx.cluster`."""
     writes: ClassVar[tuple[Kind, ...]] = ()
     """Kinds of the objects that hooks return. `ctx.cluster` shows the ModelServing's own objects of these kinds."""
+    replaceable: ClassVar[tuple[Kind, ...]] = ()
+    """Kinds in `writes` whose objects may be deleted and made again when an immutable field has to change."""
     grants: ClassVar[tuple[Grant, ...]] = ()
     """Rights that its companions hand to others. The controller's own RBAC includes them."""
     routes_traffic: ClassVar[bool] = False

@@ -1,34 +1,55 @@
-"""A chain of plugins, with one typed method for each hook. Nothing outside this module touches pluggy's calls."""
+"""A chain of plugins, with one typed method for each pure hook. `calls` has the hooks that do I/O.
 
-from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+Nothing outside this package calls a hook in any other way, or touches pluggy.
+"""
+
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from types import MappingProxyType, SimpleNamespace
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import orjson
 import pluggy
 
 from kthena import hookspecs
+from kthena.api.models import PluginEntry
 from kthena.api.names import Label
+from kthena.api.problems import Problem
 from kthena.k8s.kinds import Kind
 from kthena.k8s.objects import clone
 from kthena.plugins import checks
 from kthena.plugins.base import PROJECT, Plugin, hookimpl
 from kthena.plugins.checks import Declared
-from kthena.plugins.contexts import Context, GroupContext, PodContext, RoleContext
+from kthena.plugins.contexts import Context, GroupContext, PodContext, RoleContext, ServingContext
 from kthena.plugins.inspection import WRAPPABLE_HOOKS
-from kthena.plugins.links import Link
-from kthena.plugins.results import Gang, Pod
+from kthena.plugins.instance import HookError, PluginInstance
+from kthena.plugins.results import Condition, Gang, Pod
+from kthena.plugins.steering import Rollout, Step
 
 Check = Callable[[Any], Any]
 # The arguments for one plugin and the check on its result, or None when the call is outside its scope.
 Prepared = tuple[dict[str, Any], Check] | None
 
 
+_T = TypeVar("_T")
+
+
+class Answers(NamedTuple, Generic[_T]):
+    """Of a hook for which one plugin's failure does not hide another's result."""
+
+    values: list[_T]
+    errors: list[HookError]
+
+
+def expand_chain(instance: PluginInstance, rest: Sequence[PluginEntry], ctx: Context) -> list[PluginEntry] | None:
+    """This hook runs before there is a chain."""
+    return instance.call("expand_chain", checks.entries, rest=tuple(rest), ctx=ctx)
+
+
 @dataclass(frozen=True, kw_only=True)
 class _AuthoredGang(Gang):
-    author: Link
+    author: PluginInstance
 
 
 @dataclass(frozen=True)
@@ -41,19 +62,19 @@ class ResolvedGang:
 
 
 class Chain:
-    """The links that parsed, in the order that they run. Methods raise `HookError`."""
+    """The instances that parsed, in the order that they run. Methods raise `HookError`, or return it."""
 
-    def __init__(self, links: Sequence[Link]) -> None:
-        self.links = tuple(link for link in links if link.plugin is not None)
+    def __init__(self, instances: Sequence[PluginInstance]) -> None:
+        self.instances = tuple(instance for instance in instances if instance.plugin is not None)
         self.plugins: Mapping[str, Plugin] = MappingProxyType(
-            {link.name: link.plugin for link in reversed(self.links) if link.plugin is not None}
+            {instance.name: instance.plugin for instance in reversed(self.instances) if instance.plugin is not None}
         )
-        self._implementing: dict[str, tuple[Link, ...]] = {}
-        self._trail: list[tuple[Link, bytes]] = []
+        self._implementing: dict[str, tuple[PluginInstance, ...]] = {}
+        self._trail: list[tuple[PluginInstance, bytes]] = []
 
-    def implementing(self, hook: str) -> tuple[Link, ...]:
+    def implementing(self, hook: str) -> tuple[PluginInstance, ...]:
         if hook not in self._implementing:
-            self._implementing[hook] = tuple(link for link in self.links if link.implements(hook))
+            self._implementing[hook] = tuple(instance for instance in self.instances if instance.implements(hook))
         return self._implementing[hook]
 
     @cached_property
@@ -64,18 +85,18 @@ class Chain:
     def writes(self) -> frozenset[Kind]:
         return frozenset(
             kind
-            for link in self.links
-            for kind in (link.plugin.writes if link.plugin else ())
-            if kind.namespaced or link.installed.allow_cluster_scoped
+            for instance in self.instances
+            for kind in (instance.plugin.writes if instance.plugin else ())
+            if kind.namespaced or instance.installed.allow_cluster_scoped
         )
 
-    def ready_hooks(self, role: str, *, entry: bool) -> list[tuple[str, Link]]:
+    def ready_hooks(self, role: str, *, entry: bool) -> list[tuple[str, PluginInstance]]:
         """The ready hooks of one kind of pod, each with the key that records its success on the pod."""
-        hooks: list[tuple[str, Link]] = []
-        for link in self.implementing("on_pod_ready"):
-            if link.scope.covers(role, entry=entry):
-                earlier = sum(other.name == link.name for _, other in hooks)
-                hooks.append((f"{link.name}#{earlier + 1}" if earlier else link.name, link))
+        hooks: list[tuple[str, PluginInstance]] = []
+        for instance in self.implementing("on_pod_ready"):
+            if instance.scope.covers(role, entry=entry):
+                earlier = sum(other.name == instance.name for _, other in hooks)
+                hooks.append((f"{instance.name}#{earlier + 1}" if earlier else instance.name, instance))
         return hooks
 
     def on_pod_create(self, pod: Pod, ctx: PodContext) -> None:
@@ -87,8 +108,8 @@ class Chain:
             self._hooks.on_pod_create(pod=pod, ctx=ctx)
             check(pod)
         except Exception:
-            for link, left in self._trail:
-                with link.guard("on_pod_create"):
+            for instance, left in self._trail:
+                with instance.guard("on_pod_create"):
                     check(orjson.loads(left))
             raise
 
@@ -96,17 +117,19 @@ class Chain:
         gang: _AuthoredGang | None = self._hooks.podgroup_strategy(pods=pods, ctx=ctx)
         if gang is None:
             return None
-        link = gang.author
-        with link.guard("podgroup_strategy"):
+        instance = gang.author
+        with instance.guard("podgroup_strategy"):
             metadata = {
                 pod["metadata"]["name"]: (
                     checks.pod_metadata(gang.pod_labels, pod, "pod labels"),
                     checks.pod_metadata(gang.pod_annotations, pod, "pod annotations"),
                 )
-                for pod in _in_scope(link, pods)
+                for pod in _in_scope(instance, pods)
             }
             return ResolvedGang(
-                link.name, checks.companions(gang.objects, link.installed, ctx.model_serving.namespace), metadata
+                instance.name,
+                checks.companions(gang.objects, instance.installed, ctx.model_serving.namespace),
+                metadata,
             )
 
     def deletion_cost(self, pods: Sequence[Pod], ctx: GroupContext) -> int:
@@ -116,38 +139,80 @@ class Chain:
         label: str | None = self._hooks.revision_hash(data=data)
         return label
 
-    def companions(self, link: Link, hook: str, ctx: Context) -> list[Declared]:
-        if isinstance(ctx, RoleContext) and not link.scope.covers(ctx.role_name):
-            return []
+    def validate_spec(self, ctx: Context) -> Iterator[tuple[PluginInstance, list[Problem] | HookError]]:
+        for instance in self.implementing("validate_spec"):
+            try:
+                yield instance, instance.call("validate_spec", checks.problems, ctx=ctx)
+            except HookError as error:
+                yield instance, error
+
+    def serving_companions(self, ctx: ServingContext) -> Answers[Declared]:
+        return self._companions("serving_companions", ctx)
+
+    def group_companions(self, ctx: GroupContext) -> Answers[Declared]:
+        return self._companions("group_companions", ctx)
+
+    def role_companions(self, ctx: RoleContext) -> Answers[Declared]:
+        return self._companions("role_companions", ctx)
+
+    def status_conditions(self, ctx: ServingContext) -> Answers[Condition]:
+        return self._collect("status_conditions", ctx, lambda _, result: checks.conditions(result))
+
+    def steer_rollout(
+        self, rollout: Rollout, states: Mapping[str, Mapping[str, Any]], ctx: ServingContext
+    ) -> tuple[str, Step] | None:
+        """The first answer, and whose it is. `states` has each plugin's stored state, by name."""
+        for instance in self.implementing("steer_rollout"):
+            # A copy, or a plugin that changes its state in place would seem to have changed nothing.
+            own = replace(rollout, state=clone(states.get(instance.name, {})))
+            check = partial(checks.step, rollout=rollout, groups=ctx.groups)
+            if (step := instance.call("steer_rollout", check, rollout=own, ctx=ctx)) is not None:
+                return instance.name, step
+        return None
+
+    def _companions(self, hook: str, ctx: Context) -> Answers[Declared]:
         namespace = ctx.model_serving.namespace
-        return link.call(hook, lambda result: checks.companions(result, link.installed, namespace), ctx=ctx)
+        return self._collect(
+            hook, ctx, lambda instance, result: checks.companions(result, instance.installed, namespace)
+        )
+
+    def _collect(self, hook: str, ctx: Context, check: Callable[[PluginInstance, Any], list[_T]]) -> Answers[_T]:
+        answers: Answers[_T] = Answers([], [])
+        for instance in self.implementing(hook):
+            if isinstance(ctx, RoleContext) and not instance.scope.covers(ctx.role_name):
+                continue
+            try:
+                answers.values.extend(instance.call(hook, partial(check, instance), ctx=ctx))
+            except HookError as error:
+                answers.errors.append(error)
+        return answers
 
     @cached_property
     def _hooks(self) -> Any:
         manager = pluggy.PluginManager(PROJECT)
         manager.add_hookspecs(hookspecs)
         # pluggy calls the last registered first.
-        for position, link in reversed(list(enumerate(self.links))):
-            guarded = {hook: self._guarded(link, hook) for hook in WRAPPABLE_HOOKS if link.implements(hook)}
+        for position, instance in reversed(list(enumerate(self.instances))):
+            guarded = {hook: self._guarded(instance, hook) for hook in WRAPPABLE_HOOKS if instance.implements(hook)}
             if guarded:
-                manager.register(SimpleNamespace(**guarded), name=f"{position}:{link.name}")
+                manager.register(SimpleNamespace(**guarded), name=f"{position}:{instance.name}")
         return manager.hook
 
-    def _guarded(self, link: Link, hook: str) -> Callable[..., Any]:
-        """The link's implementation with its scope, its blame and its result check, in a form that pluggy can call."""
+    def _guarded(self, instance: PluginInstance, hook: str) -> Callable[..., Any]:
+        """The implementation with its scope, its blame and its result check, in a form that pluggy can call."""
         prepare: Callable[..., Prepared] = getattr(self, f"_prepare_{hook}")
-        is_wrapper = link.installed.hooks[hook].is_wrapper
+        is_wrapper = instance.installed.hooks[hook].is_wrapper
 
         def plain(*arguments: Any) -> Any:
-            prepared = prepare(link, *arguments)
-            return None if prepared is None else link.call(hook, prepared[1], **prepared[0])
+            prepared = prepare(instance, *arguments)
+            return None if prepared is None else instance.call(hook, prepared[1], **prepared[0])
 
         def wrapper(*arguments: Any) -> Generator[None, Any, Any]:
-            prepared = prepare(link, *arguments)
+            prepared = prepare(instance, *arguments)
             if prepared is None:
                 return (yield)
-            with link.guard(hook):
-                result = yield from link.start(hook, **prepared[0])
+            with instance.guard(hook):
+                result = yield from instance.start(hook, **prepared[0])
                 # A wrapper stands for all the results inside it.
                 if hook == "deletion_cost":
                     return [checks.cost(cost) or 0 for cost in result]
@@ -159,15 +224,15 @@ class Chain:
         marked: Callable[..., Any] = hookimpl(wrapper=is_wrapper)(guarded)
         return marked
 
-    def _prepare_on_pod_create(self, link: Link, pod: Pod, ctx: PodContext) -> Prepared:
-        if not link.scope.covers(ctx.role_name, entry=ctx.is_entry):
+    def _prepare_on_pod_create(self, instance: PluginInstance, pod: Pod, ctx: PodContext) -> Prepared:
+        if not instance.scope.covers(ctx.role_name, entry=ctx.is_entry):
             return None
 
         def check(result: object) -> None:
             checks.nothing(result)
             if isinstance(pod.get("metadata"), dict):
                 pod["metadata"].setdefault("annotations", {})
-            self._trail.append((link, left := orjson.dumps(pod)))
+            self._trail.append((instance, left := orjson.dumps(pod)))
             # The copy keeps later plugins from changing this one's config. A wrapper may hold on to parts of the pod,
             # so then they must stay in place.
             if not self._wraps_pods:
@@ -177,24 +242,30 @@ class Chain:
 
     @cached_property
     def _wraps_pods(self) -> bool:
-        return any(link.installed.hooks["on_pod_create"].is_wrapper for link in self.implementing("on_pod_create"))
+        return any(
+            instance.installed.hooks["on_pod_create"].is_wrapper for instance in self.implementing("on_pod_create")
+        )
 
-    def _prepare_podgroup_strategy(self, link: Link, pods: Sequence[Pod], ctx: GroupContext) -> Prepared:
+    def _prepare_podgroup_strategy(self, instance: PluginInstance, pods: Sequence[Pod], ctx: GroupContext) -> Prepared:
         def check(result: object) -> Gang | None:
             gang = checks.gang(result)
             # A wrapper that passes an answer on is not its author.
-            return gang if gang is None or isinstance(gang, _AuthoredGang) else _AuthoredGang(**vars(gang), author=link)
+            return (
+                gang
+                if gang is None or isinstance(gang, _AuthoredGang)
+                else _AuthoredGang(**vars(gang), author=instance)
+            )
 
-        scoped = _in_scope(link, pods)
-        return ({"pods": clone(scoped), "ctx": ctx}, check) if scoped or not link.scope.roles else None
+        scoped = _in_scope(instance, pods)
+        return ({"pods": clone(scoped), "ctx": ctx}, check) if scoped or not instance.scope.roles else None
 
-    def _prepare_deletion_cost(self, link: Link, pods: Sequence[Pod], ctx: GroupContext) -> Prepared:
-        scoped = _in_scope(link, pods)
+    def _prepare_deletion_cost(self, instance: PluginInstance, pods: Sequence[Pod], ctx: GroupContext) -> Prepared:
+        scoped = _in_scope(instance, pods)
         return ({"pods": clone(scoped), "ctx": ctx}, checks.cost) if scoped else None
 
-    def _prepare_revision_hash(self, link: Link, data: bytes) -> Prepared:
+    def _prepare_revision_hash(self, instance: PluginInstance, data: bytes) -> Prepared:
         return {"data": data}, checks.revision_label
 
 
-def _in_scope(link: Link, pods: Sequence[Pod]) -> list[Pod]:
-    return [pod for pod in pods if link.scope.covers(pod["metadata"]["labels"].get(Label.ROLE, ""))]
+def _in_scope(instance: PluginInstance, pods: Sequence[Pod]) -> list[Pod]:
+    return [pod for pod in pods if instance.scope.covers(pod["metadata"]["labels"].get(Label.ROLE, ""))]

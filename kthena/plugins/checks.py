@@ -2,23 +2,30 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from kthena.api.models import PluginEntry
 from kthena.api.names import IDENTITY_LABELS
 from kthena.api.problems import Problem, UserError
 from kthena.k8s.kinds import POD, Kind
 from kthena.k8s.objects import Object, canonical, clone, without_nulls
+from kthena.plugins.contexts import GroupState
 from kthena.plugins.registry import Installed
 from kthena.plugins.results import Condition, Gang, Pod, PodMetadata
-from kthena.plugins.steering import Check, Step
+from kthena.plugins.steering import Check, Request, Rollout, Step
 
 _T = TypeVar("_T")
 # Leaves room in a label value for a collision suffix.
 _REVISION_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,48}[a-z0-9])?")
 _OBJECT_NAME = re.compile(r"[A-Za-z0-9][-A-Za-z0-9_.:]{0,252}")
+_OWN_CONDITIONS = frozenset(
+    {
+        *("Available", "Progressing", "UpdateInProgress"),
+        *("Ready", "WorkloadsReady", "RouterReady", "SpecValid", "Reconciled", "PodsHealthy"),
+    }
+)
 _MAX_STATE_BYTES = 16 * 1024
 _IDENTITY = ("apiVersion", "kind", "name", "namespace", "ownerReferences", *IDENTITY_LABELS)
 
@@ -33,6 +40,8 @@ class Declared:
 
     kind: Kind
     body: Object
+    plugin: str = ""
+    replaceable: bool = False
 
 
 def _wrong(value: object, expected: str) -> ContractError:
@@ -78,7 +87,11 @@ def problems(value: object) -> list[Problem]:
 
 
 def conditions(value: object) -> list[Condition]:
-    return _items(value, Condition, "Condition")
+    found = _items(value, Condition, "Condition")
+    for condition in found:
+        if condition.type in _OWN_CONDITIONS or condition.type.endswith("RoleReady"):
+            raise ContractError(f"returned the condition {condition.type}, which is the controller's own")
+    return found
 
 
 def entries(value: object) -> list[PluginEntry] | None:
@@ -112,7 +125,7 @@ def companions(value: object, installed: Installed, namespace: str) -> list[Decl
             )
         for key in ("labels", "annotations"):
             text_map(metadata.get(key, {}), f"{what} metadata.{key}")
-        declared.append(Declared(kind, body))
+        declared.append(Declared(kind, body, installed.name, kind in installed.plugin.replaceable))
     return declared
 
 
@@ -122,7 +135,7 @@ def gang(value: object) -> Gang | None:
     raise _wrong(value, "a Gang or None")
 
 
-def step(value: object) -> Step | None:
+def step(value: object, rollout: Rollout, groups: Sequence[GroupState]) -> Step | None:
     if value is None:
         return None
     if not isinstance(value, Step):
@@ -137,6 +150,9 @@ def step(value: object) -> Step | None:
         raise ContractError("gave a drain_seconds, max_unavailable, wake_at or deadline that is not a number")
     if len(canonical(dict(value.state))) > _MAX_STATE_BYTES:
         raise ContractError(f"gave a state of more than {_MAX_STATE_BYTES} bytes")
+    if unknown := [request for request in value.accepts if request not in get_args(Request)]:
+        raise ContractError(f"accepts {unknown[0]!r}, which is not one of {', '.join(get_args(Request))}")
+    _check_counts(value.counts or {}, rollout, groups)
     return replace(
         value,
         state=clone(dict(value.state)),
@@ -144,6 +160,15 @@ def step(value: object) -> Step | None:
         keep=_items(value.keep, str, "revisions"),
         summary=str(value.summary),
     )
+
+
+def _check_counts(counts: Mapping[str, int], rollout: Rollout, groups: Sequence[GroupState]) -> None:
+    running = [group.revision for group in groups if not (group.protected or group.leaving)]
+    for revision, wanted in counts.items():
+        if wanted > running.count(revision) and revision not in rollout.revisions:
+            raise ContractError(f"asked for groups of {revision!r}, which is not a revision that can be rendered")
+    if sum(counts.values()) > max(2 * rollout.replicas, len(running)):
+        raise ContractError(f"asked for {sum(counts.values())} groups, more than twice the {rollout.replicas} wanted")
 
 
 def check(value: object) -> Check:

@@ -30,9 +30,11 @@ class GroupState:
     size: int
     """The number of pods that it has when whole."""
     available: bool
-    """Every pod is ready and its ready hooks have succeeded."""
+    """Every role has all its replicas, with their pods ready and their ready hooks passed."""
+    can_serve: bool = False
+    """Every role that it needs has one such replica. A group that is growing is not available, but it can serve."""
     serving: bool
-    """It is available and not being drained, so it should get requests."""
+    """It can serve and is not being drained, so it should get requests."""
     draining: bool
     """It is out of traffic, and is deleted when its drain time is over."""
     terminating: bool

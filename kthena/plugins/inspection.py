@@ -68,7 +68,7 @@ def faults(plugin: object) -> list[str]:
     found += [f"{each.hook} {fault}" for each in implemented for fault in _implementation_faults(each)]
     hooks = [each.hook for each in implemented]
     found += [f"{hook} is implemented twice" for hook in sorted(set(hooks)) if hooks.count(hook) > 1]
-    for declaration, item_type in (("reads", Kind), ("writes", Kind), ("grants", Grant)):
+    for declaration, item_type in (("reads", Kind), ("writes", Kind), ("replaceable", Kind), ("grants", Grant)):
         items = getattr(plugin, declaration, None)
         if not (isinstance(items, tuple) and all(isinstance(item, item_type) for item in items)):
             found.append(f"{declaration} must be a class-level tuple of kthena.{item_type.__name__}")

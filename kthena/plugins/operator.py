@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from kthena.api.documents import MAX_BYTES, read_documents
 from kthena.api.problems import Problem, UserError, model_problems
 from kthena.k8s.objects import Path as FieldPath
 from kthena.k8s.objects import format_path, without_nulls
+from kthena.manifests.documents import MAX_BYTES, read_documents
 from kthena.plugins.base import ConfigModel
 
 

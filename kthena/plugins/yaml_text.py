@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from kthena.api.documents import read_documents
 from kthena.api.problems import UserError
+from kthena.manifests.documents import read_documents
 from kthena.plugins.base import InvalidSpecError
 
 

@@ -15,8 +15,8 @@ from kthena.plugins.cluster import Cluster
 from kthena.plugins.contexts import GroupContext, PodContext, RoleContext
 from kthena.plugins.pod_edits import containers
 from kthena.plugins.results import Pod
-from kthena.render.identity import role_hash
-from kthena.render.revision import Revision
+from kthena.revisions.equality import role_hash
+from kthena.revisions.stored import Revision
 
 _NO_SCOPE = PluginScope()
 _OWN_ANNOTATIONS = (names.READY_HOOKS_REQUIRED, names.READY_HOOKS_DONE, names.RESTARTED_AT)
@@ -67,7 +67,7 @@ class Blueprint:
         own = {
             "template": spec.template.model_copy(update={"roles": list(self.roles.values())}),
             "scheduler_name": self.data.scheduler_name,
-            "plugins": [link.entry for link in self.chain.links],
+            "plugins": [instance.entry for instance in self.chain.instances],
         }
         return self._live.model_copy(update={"spec": spec.model_copy(update=own)})
 

@@ -37,6 +37,8 @@ class Companion:
     name: str
     packed: bytes
     digest: str
+    plugin: str
+    replaceable: bool
 
     @property
     def key(self) -> Key:
@@ -67,7 +69,7 @@ def own(declared: Declared, serving: ModelServing, labels: dict[str, str], *, bl
         metadata |= {"namespace": serving.namespace, "ownerReferences": [owner_reference(serving, blocking=blocking)]}
     else:
         metadata["labels"] |= {names.OWNER_UID: serving.metadata.uid, names.OWNER_NAMESPACE: serving.namespace}
-    return Companion(declared.kind, metadata["name"], pack(body), digest(body))
+    return Companion(declared.kind, metadata["name"], pack(body), digest(body), declared.plugin, declared.replaceable)
 
 
 def merged(companion: Companion, live: Object) -> Object:

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from kthena.plugins.chain import Answers
+from kthena.plugins.checks import Declared
 from kthena.plugins.cluster import Cluster
 from kthena.plugins.contexts import GroupContext
-from kthena.plugins.links import HookError
+from kthena.plugins.instance import HookError
 from kthena.plugins.results import Pod
 from kthena.render.blueprint import Blueprint, unit_labels
 from kthena.render.companions import Companion, Key, own
@@ -44,11 +46,11 @@ def render_group(
     except HookError as error:
         pods = {}
         objects.errors.append(error)
-    objects.of_group = _companions(blueprint, "group_companions", ctx, objects)
+    objects.of_group = _owned(blueprint.chain.group_companions(ctx), ctx, objects)
     for slot in slots:
         role_ctx = slot.companions_from.role_context(cluster, index, slot.role, slot.ordinal)
-        objects.of_replica[slot.role, slot.ordinal] = _companions(
-            slot.companions_from, "role_companions", role_ctx, objects
+        objects.of_replica[slot.role, slot.ordinal] = _owned(
+            slot.companions_from.chain.role_companions(role_ctx), role_ctx, objects
         )
     return pods, objects
 
@@ -94,12 +96,6 @@ def _spanning(ctx: GroupContext, slots: Sequence[Slot]) -> GroupContext:
     return replace(ctx, model_serving=serving)
 
 
-def _companions(blueprint: Blueprint, hook: str, ctx: GroupContext, objects: GroupObjects) -> list[Companion]:
-    found = []
-    for link in blueprint.chain.implementing(hook):
-        try:
-            declared = blueprint.chain.companions(link, hook, ctx)
-            found += [own(each, ctx.model_serving, unit_labels(ctx)) for each in declared]
-        except HookError as error:
-            objects.errors.append(error)
-    return found
+def _owned(answers: Answers[Declared], ctx: GroupContext, objects: GroupObjects) -> list[Companion]:
+    objects.errors += answers.errors
+    return [own(each, ctx.model_serving, unit_labels(ctx)) for each in answers.values]

@@ -7,21 +7,20 @@ from kthena.api.parsing import parse, without_roles
 from kthena.api.problems import Problem
 from kthena.api.validation import validate
 from kthena.k8s.objects import Object
-from kthena.plugins import checks
 from kthena.plugins.builder import ChainBuilder, ListedChain
 from kthena.plugins.chain import Chain
 from kthena.plugins.cluster import Cluster
 from kthena.plugins.contexts import Context
-from kthena.plugins.links import HookError, Link
+from kthena.plugins.instance import HookError, PluginInstance
 from kthena.render.blueprint import Blueprint
-from kthena.render.revision import Revision, RevisionData
+from kthena.revisions.stored import Revision, RevisionData
 
 
 @dataclass(eq=False)
 class LiveSpec:
     serving: ModelServing
     """With its chain expanded."""
-    links: tuple[Link, ...]
+    instances: tuple[PluginInstance, ...]
     chain: Chain
     """The plugins that parsed, with the defaults."""
     data: RevisionData | None = None
@@ -43,16 +42,18 @@ def read_live(raw: Object, builder: ChainBuilder, cluster: Cluster, *, admitting
         return LiveSpec(without_roles(raw), (), builder.chain(()), problems=problems)
     problems = validate(serving, admitting=admitting)
     listed = builder.listed(serving, cluster)
-    spec = serving.spec.model_copy(update={"plugins": [link.entry for link in listed.links]})
-    chain = builder.chain([*listed.expanders, *listed.links])
-    live = LiveSpec(serving.model_copy(update={"spec": spec}), listed.links, chain, problems=problems + listed.problems)
+    spec = serving.spec.model_copy(update={"plugins": [instance.entry for instance in listed.instances]})
+    chain = builder.chain([*listed.expanders, *listed.instances])
+    live = LiveSpec(
+        serving.model_copy(update={"spec": spec}), listed.instances, chain, problems=problems + listed.problems
+    )
     if listed.problems and not problems:
         live.reason = "InvalidPlugin"
     # Plugins may rely on the core's rules.
     if not problems:
         _ask_plugins(live, listed, cluster)
     if not live.problems:
-        shaped_by = frozenset(link.name for link in listed.links if link.installed.shapes_pods)
+        shaped_by = frozenset(instance.name for instance in listed.instances if instance.installed.shapes_pods)
         roles = {role.name: role.model_copy(deep=True) for role in spec.template.roles}
         data = RevisionData(spec.scheduler_name, tuple(spec.plugins), roles, shaped_by)
         _try_pods(live, data, cluster)
@@ -61,12 +62,10 @@ def read_live(raw: Object, builder: ChainBuilder, cluster: Cluster, *, admitting
 
 
 def _ask_plugins(live: LiveSpec, listed: ListedChain, cluster: Cluster) -> None:
-    for link in live.chain.implementing("validate_spec"):
-        path = listed.paths[link]
-        try:
-            found = link.call("validate_spec", checks.problems, ctx=live.context(cluster))
-        except HookError as error:
-            _blame(live, path, error)
+    for instance, found in live.chain.validate_spec(live.context(cluster)):
+        path = listed.paths[instance]
+        if isinstance(found, HookError):
+            _blame(live, path, found)
             continue
         for problem in found:
             is_own = problem.path.partition(".")[0] in ("", "config", "scope")

@@ -8,10 +8,10 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
+from kthena.client.client import Client
+from kthena.client.credentials import Credentials
 from kthena.k8s.kinds import Kind
 from kthena.k8s.objects import Object
-from kthena.kube.client import Client
-from kthena.kube.credentials import Credentials
 
 _T = TypeVar("_T")
 

@@ -12,10 +12,10 @@ from typing import Self
 
 from kthena.api.crd import crd
 from kthena.api.names import MODEL_SERVING, Label
-from kthena.controller.install import DEFAULT_NAMESPACE, Install
+from kthena.client.client import ApiError
+from kthena.install.manifests import DEFAULT_NAMESPACE, Install
 from kthena.k8s.kinds import CRD, POD, Kind
 from kthena.k8s.objects import Object, find_condition
-from kthena.kube.client import ApiError
 from kthena.plugins.registry import Registry
 from kthena.sandbox import webhook
 from kthena.sandbox.api import Api, wait_for
@@ -101,12 +101,14 @@ class BaseSandbox(ABC):
         """Runs `kthena run` with these flags, in place of the controller that is running."""
         self.stop_controller()
         self.controller_flags = flags
-        served = webhook.register(self.api, self.plane, self._registry) if self._webhook else []
+        # Flags that decide about the webhook themselves have the last word.
+        with_webhook = self._webhook and not any("enable-webhook" in str(flag) for flag in flags)
+        served = webhook.register(self.api, self.plane, self._registry) if with_webhook else []
         command = kthena_command("run", "--kubeconfig", self.plane.kubeconfig(CONTROLLER_USER), *served, *flags)
         controller = self.controller = Process("controller", [*self.plane.enter, *command], self.folder, cwd=Path.cwd())
         if wait:
             controller.wait_until(lambda: "reconciling ModelServings" in controller.output())
-        if wait and self._webhook:
+        if wait and with_webhook:
             controller.wait_until(lambda: webhook.is_called(self.api))
         return controller
 

@@ -10,9 +10,6 @@ from kthena.sandbox.control_plane import WITHOUT_KUBELETS, ControlPlane
 from kthena.sandbox.nodes import Kubelets, node
 from kthena.sandbox.pod_status import crashed_status
 
-# Those that need no kubelet. The node lifecycle controller would find every node dead.
-_CONTROLLERS = "--controllers=garbagecollector,podgc,namespace,resourcequota,disruption"
-
 
 class Sandbox(BaseSandbox):
     """A real control plane whose nodes run nothing. With `webhook`, an invalid ModelServing is refused."""
@@ -40,7 +37,7 @@ class Sandbox(BaseSandbox):
             self.api.create(node(f"gpu-node-{index}", self._gpus))
         self.kubelets = Kubelets(self.api.client, *self._delays)
         self.api.spawn(self.kubelets.run())
-        self.plane.start_controllers(_CONTROLLERS)
+        self.plane.start_controllers()
 
     def crash(
         self, pod: str, namespace: str = "default", *, exit_code: int = 1, reason: str = "Error", message: str = ""

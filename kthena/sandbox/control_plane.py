@@ -12,7 +12,7 @@ from pathlib import Path
 import orjson
 
 from kthena.controller.certificates import generate
-from kthena.controller.install import DEFAULT_NAMESPACE, NAME
+from kthena.install.manifests import DEFAULT_NAMESPACE, NAME
 from kthena.k8s.objects import Object
 from kthena.sandbox.processes import Process, free_port
 
@@ -24,6 +24,8 @@ SCHEDULER_NAMES = ("default-scheduler", "volcano", "scheduler-plugins-scheduler"
 _ETCD = "unix://etcd:2379"
 # Nothing would give pods their accounts' tokens, or take a taint off a node.
 WITHOUT_KUBELETS = "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition"
+# The node lifecycle controller, for one, would find every simulated node dead.
+_NEED_NO_KUBELET = "--controllers=garbagecollector,podgc,namespace,resourcequota,disruption"
 _UNLIMITED = ("--kube-api-qps=2000", "--kube-api-burst=4000")
 
 
@@ -124,7 +126,7 @@ class ControlPlane:
             *self._api_flags,
         ).wait_until(self._is_ready)
 
-    def start_controllers(self, *manager_flags: str) -> None:
+    def start_controllers(self, manager_flags: Sequence[str] = (_NEED_NO_KUBELET,)) -> None:
         """After the CRDs are in place: the garbage collector looks for new kinds only every 30 s."""
         kubeconfig = self.kubeconfig()
         shared = ("--secure-port=0", "--leader-elect=false")

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+from kthena.client.client import ApiError, Client
+from kthena.client.informer import Informer
+from kthena.client.store import Store
 from kthena.k8s.kinds import POD, Kind
 from kthena.k8s.objects import Object, find_condition
-from kthena.kube.client import ApiError, Client
-from kthena.kube.informer import Informer
-from kthena.kube.store import Store
-from kthena.plan.observed import ObjectView, view_object
-from kthena.sandbox.pod_status import crashed_status, creating_status, started_status, stopped_status
+from kthena.sandbox.pod_status import creating_status, exited_status, started_status, stopped_status
+from kthena.state.snapshot import ObjectView, view_object
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class Kubelets:
 
     async def _act(self, pod: ObjectView, action: _Action) -> None:
         if action == "crash":
-            await self._report(pod, lambda body: crashed_status(body, 1, "Error", f"crashed by {BEHAVIOUR}"))
+            await self._report(pod, lambda body: exited_status(body, 1, "Error", f"crashed by {BEHAVIOUR}"))
         elif action == "stop":
             await asyncio.sleep(self.stop_seconds)
             await self._report(pod, stopped_status)
@@ -81,7 +81,12 @@ class Kubelets:
     async def _report(self, pod: ObjectView, status: Callable[[Object], Object]) -> None:
         now = self._store.get(pod.namespace, pod.name)
         if now is not None and now.uid == pod.uid and not _has_finished(body := now.body):
-            patch = {"metadata": {"uid": pod.uid}, "status": status(body)}
+            try:
+                patch = {"metadata": {"uid": pod.uid}, "status": status(body)}
+            except Exception:
+                # A test may have written any status, and one pod must not stop every node.
+                log.exception("pod %s/%s: cannot go on from its status", pod.namespace, pod.name)
+                return
             await _insist(partial(self.client.patch, POD, pod.namespace, pod.name, patch, "status"))
 
 

@@ -1,6 +1,6 @@
 """Pod statuses as a kubelet reports them. Each goes on from the status that the pod has.
 
-`tests/e2e/test_simulated_status.py` holds them against a real kubelet's.
+`tests/e2e/test_simulated_status.py` compares them with a real kubelet's, except for `waiting_status`.
 """
 
 import time
@@ -13,6 +13,7 @@ from kthena.k8s.times import format_time
 # A container whose image has one of these in its name misbehaves.
 MISSING_IMAGE = "missing"
 UNREADY_IMAGE = "unready"
+_NEVER_RAN = "ContainerStatusUnknown"
 
 
 def started_status(pod: Object) -> Object:
@@ -38,13 +39,29 @@ def waiting_status(pod: Object, reason: str) -> Object:
     return _status(pod, statuses)
 
 
-def crashed_status(pod: Object, exit_code: int, reason: str, message: str) -> Object:
-    """The first container has exited. The restart is counted only when it runs again."""
-    statuses, first = _containers(pod), pod["spec"]["containers"][0]["name"]
-    if "running" not in statuses[first]["state"]:
-        statuses = _containers(pod | {"status": running_status(pod)})
-    _exit(statuses[first], exit_code, reason, message)
+def exited_status(pod: Object, exit_code: int, reason: str, message: str) -> Object:
+    """The first container has just exited. A restart is counted only when it runs again."""
+    statuses = _with_first_running(pod)
+    _exit(statuses[pod["spec"]["containers"][0]["name"]], exit_code, reason, message)
     return _status(pod, statuses)
+
+
+def crashed_status(pod: Object, exit_code: int, reason: str, message: str) -> Object:
+    """The first container has exited again after a restart, and the kubelet is backing off."""
+    first = pod["spec"]["containers"][0]
+    if not is_restarted(pod, first, exit_code):
+        return exited_status(pod, exit_code, reason, message)
+    restarts, statuses = _containers(pod)[first["name"]]["restartCount"], _with_first_running(pod)
+    _exit(status := statuses[first["name"]], exit_code, reason, message)
+    backing_off = {"waiting": {"reason": "CrashLoopBackOff"}}
+    status |= {"state": backing_off, "lastState": status["state"], "restartCount": restarts + 1}
+    return _status(pod, statuses)
+
+
+def _with_first_running(pod: Object) -> dict[str, Object]:
+    statuses = _containers(pod)
+    is_running = "running" in statuses[pod["spec"]["containers"][0]["name"]]["state"]
+    return statuses if is_running else _containers(pod | {"status": running_status(pod)})
 
 
 def stopped_status(pod: Object) -> Object:
@@ -55,8 +72,10 @@ def stopped_status(pod: Object) -> Object:
         status = statuses[each["name"]]
         if "running" in status["state"]:
             _exit(status, 0, "Completed")
+        elif status.get("lastState") and "waiting" in status["state"]:
+            status["state"] = status.pop("lastState")
         elif "waiting" in status["state"] and (initialized or each not in pod["spec"]["containers"]):
-            _exit(status, 137, "ContainerStatusUnknown")
+            _exit(status, 137, _NEVER_RAN)
     return _status(pod, statuses, stopped=True)
 
 
@@ -99,12 +118,15 @@ def _waiting(container: Object, reason: str) -> Object:
 def _run(status: Object) -> None:
     if "terminated" in status["state"]:
         status |= {"lastState": status["state"], "restartCount": status["restartCount"] + 1}
+    elif "waiting" in status["state"] and status.get("lastState"):
+        status["restartCount"] += 1
     if "running" not in status["state"]:
         status |= {"state": {"running": {"startedAt": _now()}}, "started": True}
 
 
 def _exit(status: Object, exit_code: int, reason: str, message: str = "") -> None:
-    ended = {"exitCode": exit_code, "reason": reason, "finishedAt": _now(), **status["state"].get("running", {})}
+    started = status["state"].get("running", {}).get("startedAt")
+    ended = {"exitCode": exit_code, "reason": reason, "startedAt": started, "finishedAt": started and _now()}
     status |= {"state": {"terminated": ended | ({"message": message} if message else {})}}
     status |= {"ready": False, "started": False}
 
@@ -121,7 +143,6 @@ def _is_through(init: Object, status: Object) -> bool:
 def _status(pod: Object, statuses: dict[str, Object], *, has_network: bool = True, stopped: bool = False) -> Object:
     init, main = pod["spec"].get("initContainers", ()), pod["spec"]["containers"]
     codes = [_exit_code(statuses[each["name"]]) for each in main]
-    never_ran = any("startedAt" not in next(iter(statuses[each["name"]]["state"].values())) for each in main)
     pending = any("waiting" in statuses[each["name"]]["state"] for each in main)
     ended = all(code is not None and not is_restarted(pod, each, code) for each, code in zip(main, codes, strict=True))
     phase = "Pending" if pending else "Running"
@@ -129,9 +150,8 @@ def _status(pod: Object, statuses: dict[str, Object], *, has_network: bool = Tru
         phase = "Succeeded" if set(codes) == {0} else "Failed"
     # A sidecar that stops later does not undo it.
     initialized = not pending or all(_is_through(each, statuses[each["name"]]) for each in init)
-    unready = None if all(each["ready"] for each in statuses.values()) else "ContainersNotReady"
     completed = "PodCompleted" if phase == "Succeeded" else None
-    unready = "PodFailed" if phase == "Failed" and not never_ran else completed or unready
+    unready = completed or _why_unready(list(statuses.values()), has_failed=phase == "Failed")
     holds = {
         "PodReadyToStartContainers": (has_network and not (ended or stopped), None),
         "Initialized": (True, completed) if initialized else (False, "ContainersNotInitialized"),
@@ -148,6 +168,13 @@ def _status(pod: Object, statuses: dict[str, Object], *, has_network: bool = Tru
         "initContainerStatuses": [statuses[each["name"]] for each in init],
         "containerStatuses": [statuses[name] for name in sorted(each["name"] for each in main)],
     }
+
+
+def _why_unready(statuses: list[Object], *, has_failed: bool) -> str | None:
+    # The kubelet fails a pod that never ran only after it has last written the conditions.
+    if has_failed and all(each["state"].get("terminated", {}).get("reason") != _NEVER_RAN for each in statuses):
+        return "PodFailed"
+    return None if all(each["ready"] for each in statuses) else "ContainersNotReady"
 
 
 def _condition(pod: Object, name: str, holds: bool, reason: str | None) -> Object:

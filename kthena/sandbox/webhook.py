@@ -4,9 +4,9 @@ import base64
 from datetime import UTC, datetime
 
 from kthena.api.names import MODEL_SERVING
+from kthena.client.client import ApiError
 from kthena.controller.certificates import generate
-from kthena.controller.install import WEBHOOK_PATH, Install
-from kthena.kube.client import ApiError
+from kthena.install.manifests import WEBHOOK_PATH, Install
 from kthena.plugins.registry import Registry
 from kthena.sandbox.api import Api
 from kthena.sandbox.control_plane import ControlPlane

@@ -10,28 +10,28 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kthena.api import names
-from kthena.api.documents import Document
-from kthena.api.manifests import Manifests, read_manifests
 from kthena.api.pod_schema import pod_spec_problems
 from kthena.api.problems import UserError
 from kthena.k8s.kinds import POD, Kind
 from kthena.k8s.labels import is_label_key, is_label_value
 from kthena.k8s.objects import Object, clone, differences, find_condition, format_path
 from kthena.k8s.quantity import parse_quantity, same_quantity
-from kthena.plan import preview
+from kthena.manifests.documents import Document
+from kthena.manifests.files import Manifests, read_manifests
+from kthena.offline import render as preview
+from kthena.offline.simulator import MemoryWorld, Simulator
 from kthena.plan.memo import Memo
-from kthena.plan.observed import Observed
 from kthena.plan.planner import survey
-from kthena.plan.rehearsal import Rehearsal, Snapshot
 from kthena.plan.situation import Situation
 from kthena.plugins import checks
 from kthena.plugins.base import Plugin
 from kthena.plugins.cluster import StaticSource
-from kthena.plugins.links import Link
+from kthena.plugins.instance import PluginInstance
 from kthena.plugins.operator import OperatorChoices
 from kthena.plugins.registry import Registry
 from kthena.plugins.steering import Check
 from kthena.render.blueprint import Blueprint
+from kthena.state.snapshot import Observed
 
 Manifest = Object | str | os.PathLike[str]
 Plugins = Mapping[str, type[Plugin]]
@@ -51,7 +51,7 @@ class Rendered:
 
     objects: list[Object]
     status: Object
-    _rehearsal: Rehearsal = field(repr=False, compare=False)
+    _simulator: Simulator = field(repr=False, compare=False)
     _outside: StaticSource = field(repr=False, compare=False)
 
     @property
@@ -74,12 +74,12 @@ class Rendered:
         """Really calls `on_pod_ready`, in chain order, as if the pod were at that address. Raises `Rejected`."""
         self.get("Pod", pod)
         situation, blueprint = self._survey()
-        body, place = self._rehearsal.world.body(POD, pod), names.parse_pod_name(situation.serving.name, pod)
+        body, place = self._simulator.world.body(POD, pod), names.parse_pod_name(situation.serving.name, pod)
         assert place is not None
         body["status"]["podIP"] = ip
         ctx = blueprint.pod_context(situation.recall.cluster(), *place)
-        for _, link in blueprint.chain.ready_hooks(ctx.role_name, entry=ctx.is_entry):
-            _call(link, "on_pod_ready", lambda _: None, pod=clone(body), ctx=ctx)
+        for _, instance in blueprint.chain.ready_hooks(ctx.role_name, entry=ctx.is_entry):
+            _call(instance, "on_pod_ready", lambda _: None, pod=clone(body), ctx=ctx)
 
     def deletion_costs(self, nodes: Mapping[str, str] | None = None) -> dict[str, int]:
         """The chain's score for each group, by name. `nodes` maps pod names to the nodes that they are on."""
@@ -98,35 +98,35 @@ class Rendered:
         """Really calls each `check_rollout`, for the rendered revision. Raises `Rejected`."""
         situation, blueprint = self._survey()
         return [
-            _call(link, "check_rollout", checks.check, revision=situation.update, ctx=situation.serving_context())
-            for link in blueprint.chain.implementing("check_rollout")
+            _call(instance, "check_rollout", checks.check, revision=situation.update, ctx=situation.serving_context())
+            for instance in blueprint.chain.implementing("check_rollout")
         ]
 
     def _survey(self, nodes: Mapping[str, str] | None = None) -> tuple[Situation, Blueprint]:
-        rehearsal, world = self._rehearsal, Snapshot(self._outside)
-        for kind, children in rehearsal.world.holdings().objects.items():
+        simulator, world = self._simulator, MemoryWorld(self._outside)
+        for kind, children in simulator.world.holdings().objects.items():
             for child in children.values():
                 world.put(kind, child.body)
-        for view in rehearsal.world.pods():
+        for view in simulator.world.pods():
             pod = view.body
             if nodes and view.name in nodes:
                 pod["spec"]["nodeName"] = nodes[view.name]
             world.put(POD, pod)
-        situation = survey(Observed(rehearsal.serving, world), Memo(rehearsal.memo.builder.registry), rehearsal.now)
+        situation = survey(Observed(simulator.serving, world), Memo(simulator.memo.builder.registry), simulator.now)
         blueprint = situation.catalog.blueprint(situation.update)
         assert blueprint is not None
         return situation, blueprint
 
 
-def _call(link: Link, hook: str, check: Callable[[Any], _T], **arguments: Any) -> _T:
+def _call(instance: PluginInstance, hook: str, check: Callable[[Any], _T], **arguments: Any) -> _T:
     # pytest imports this module at every start, and asyncio is slow to import.
     import asyncio
 
     async def awaited(result: Awaitable[Any]) -> Any:
         return await result
 
-    with _as_rejection(), link.guard(hook):
-        result = link.start(hook, **arguments)
+    with _as_rejection(), instance.guard(hook):
+        result = instance.start(hook, **arguments)
         return check(asyncio.run(awaited(result)) if inspect.isawaitable(result) else result)
 
 
@@ -160,8 +160,8 @@ def render(
         problems = preview.check(document.value, registry, outside)
         if errors := [*manifests.errors, *manifests.located(document, problems)]:
             raise UserError("\n".join(errors))
-        rehearsal = preview.rehearse(document.value, registry, outside)
-    return Rendered(preview.rendered_objects(rehearsal), rehearsal.serving["status"], rehearsal, outside)
+        simulator = preview.simulate(document.value, registry, outside)
+    return Rendered(preview.rendered_objects(simulator), simulator.serving["status"], simulator, outside)
 
 
 def _read(manifest: Manifest) -> Manifests:

@@ -8,13 +8,13 @@ from kthena import Check, Label, Plugin, find_condition, hookimpl
 from kthena.api import names
 from kthena.k8s.kinds import CONFIG_MAP, POD
 from kthena.k8s.times import format_time
+from kthena.offline.simulator import Simulator
 from kthena.plan.memo import Memo, Outcome
-from kthena.plan.observed import Observed
 from kthena.plan.planner import plan
-from kthena.plan.record import decode
-from kthena.plan.rehearsal import Rehearsal
 from kthena.plugins.registry import Registry
 from kthena.sandbox.pod_status import MISSING_IMAGE, UNREADY_IMAGE, running_status, waiting_status
+from kthena.state.record import decode
+from kthena.state.snapshot import Observed
 from tests.support.plugins import Routed
 from tests.support.site import image
 from tests.support.specs import plugin, role, rolling, serving, template
@@ -42,7 +42,7 @@ def staged(image="A", replicas=5, *, partition=None, also=("routed",), **config)
     return serving(role(pod=template(image)), replicas=replicas, plugins=plugins, **strategy)
 
 
-class Bench(Rehearsal):
+class Bench(Simulator):
     def __init__(self, manifest, plugins=None):
         self._registry = Registry({"routed": Routed, "judge": Judge, **(plugins or {})}, defaults=())
         super().__init__(self._registry, 1_800_000_000)

@@ -3,7 +3,7 @@
 from kthena import Kind, Label, Plugin, Step, find_condition, hookimpl
 from kthena.k8s.kinds import POD
 from kthena.k8s.objects import merge_patch
-from kthena.plan.rehearsal import Rehearsal
+from kthena.offline.simulator import Simulator
 from kthena.plugins.cluster import StaticSource
 from kthena.plugins.operator import OperatorChoices
 from kthena.plugins.registry import Registry
@@ -87,7 +87,7 @@ def message(holder, condition_type):
     return find_condition({"status": holder.status}, condition_type)["message"]
 
 
-class Bench(Rehearsal):
+class Bench(Simulator):
     """Pods turn ready unless they are in `unready`. Nothing else gets a status until the test gives it one."""
 
     def __init__(self, settings=None):

@@ -6,7 +6,7 @@ import yaml
 from typer.testing import CliRunner
 
 from kthena.cli import app
-from kthena.plan.impact import impact
+from kthena.offline.diff import impact
 from kthena.plugins.registry import Registry
 from tests.builtin.progressive_rollout_bench import Judge, staged
 

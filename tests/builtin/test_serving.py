@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from kthena import MODEL_SERVING, Kind, Label, container, find_condition, parse_quantity
+from kthena.client.client import ApiError
 from kthena.k8s.kinds import CONFIG_MAP, POD
-from kthena.kube.client import ApiError
 from kthena.plugins.operator import OperatorChoices
 from kthena.plugins.registry import Registry
 from kthena.sandbox.stand_ins import stand_in_crds

@@ -9,10 +9,10 @@ from datetime import UTC, datetime
 
 import pytest
 
+from kthena.client import credentials
+from kthena.client.client import ApiError, Client
+from kthena.client.credentials import Credentials, CredentialsError
 from kthena.controller.certificates import generate
-from kthena.kube import credentials
-from kthena.kube.client import ApiError, Client
-from kthena.kube.credentials import Credentials, CredentialsError
 from kthena.sandbox.control_plane import ADMIN, CONTROLLER_USER
 from tests.support.proxy import Proxy, Tunnel
 from tests.support.site import kthena

@@ -6,12 +6,12 @@ import time
 import pytest
 
 from kthena import MODEL_SERVING, Label
-from kthena.controller import ledger
+from kthena.client import client
+from kthena.client.credentials import Credentials
+from kthena.controller import expectations
 from kthena.controller.manager import Manager, Options
 from kthena.controller.service import Service, ServiceOptions
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD, Kind
-from kthena.kube import client
-from kthena.kube.credentials import Credentials
 from kthena.plugins.registry import Registry
 from tests.support.plugins import FLAGS
 from tests.support.proxy import Proxy
@@ -49,7 +49,7 @@ class TestThroughAProxy:
     def proxy(self, site, monkeypatch):
         """A controller in this process, so that its patience can be shortened, with two ModelServings up."""
         monkeypatch.setattr(client, "PAGE_SIZE", 4)
-        monkeypatch.setattr(ledger, "PATIENCE_SECONDS", 0.5)
+        monkeypatch.setattr(expectations, "PATIENCE_SECONDS", 0.5)
         proxy, registry = Proxy(site.box), Registry()
 
         async def run():

@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from kthena import MODEL_SERVING, Label
+from kthena.client.client import ApiError
 from kthena.k8s.kinds import CONFIG_MAP, POD
-from kthena.kube.client import ApiError
 from tests.support.specs import plugin, role, serving, template
 from tests.unit.command_line import kthena
 

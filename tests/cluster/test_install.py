@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from kthena.controller.install import Install
+from kthena.install.manifests import Install
 from kthena.plugins.registry import Registry
 from kthena.sandbox.binaries import fetch
 from tests.support.plugins import CLASSES

@@ -16,12 +16,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kthena import MODEL_SERVING, Kind
 from kthena.api import names
-from kthena.controller import install
+from kthena.client.client import ApiError
+from kthena.client.lease import LEASE
 from kthena.controller.certificates import SECRET, WEBHOOK_CONFIGURATION, Certificates, generate
-from kthena.controller.install import Install
+from kthena.install import manifests as install
+from kthena.install.manifests import Install
 from kthena.k8s.kinds import CONFIG_MAP, POD
-from kthena.kube.client import ApiError
-from kthena.kube.lease import LEASE
 from kthena.plugins.registry import Registry
 from kthena.sandbox.control_plane import CONTROLLER_USER
 from kthena.sandbox.processes import Process, free_port, kthena_command

@@ -210,3 +210,14 @@ def test_a_pod_that_loses_our_label_gets_it_back_and_costs_no_restart(site):
     site.until(lambda: WORKER in site.pods(), "the label")
     site.settled()
     assert site.uids() == before
+
+
+def test_a_status_that_no_kubelet_would_write_does_not_stop_the_simulated_nodes(site):
+    site.apply(serving(role("decode", pod=MANUAL)))
+    bare = {"name": "main", "image": "app:v1", "imageID": "", "ready": False, "restartCount": 0}
+    site.bound(ENTRY)
+    site.set_status(ENTRY, {"phase": "Running", "containerStatuses": [bare]})
+
+    site.up(serving(role("decode")))
+
+    assert site.status()["availableReplicas"] == 1

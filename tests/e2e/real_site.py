@@ -28,6 +28,11 @@ def pod_of(*containers, **spec):
     return {"spec": {"containers": list(containers) or [shell()], **spec}}
 
 
+def until_told(exit_code):
+    """A script that exits once /tmp/exit exists. A restarted container has a new /tmp."""
+    return f"trap 'exit 0' TERM; until [ -e /tmp/exit ]; do sleep 0.1; done; exit {exit_code}"
+
+
 def passes(command, **fields):
     """A probe."""
     return {"exec": {"command": ["sh", "-c", command]}, "periodSeconds": 1, "timeoutSeconds": 5, **fields}
@@ -51,6 +56,14 @@ class RealSite(Site):
 
     def run_in(self, pod, script, container="main"):
         return self.kubectl("exec", pod, f"--container={container}", "--", "sh", "-c", script)
+
+    def touch(self, pod, path, container="main"):
+        """For a file that ends the container, and perhaps this command with it."""
+        try:
+            self.run_in(pod, f"touch {path}", container)
+        except AssertionError as error:
+            if "exit code 137" not in str(error):
+                raise
 
     def container_status(self, pod, name="main"):
         status = (self.get(POD, pod) or {}).get("status", {})

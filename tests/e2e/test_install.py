@@ -3,11 +3,11 @@
 import pytest
 
 from kthena import MODEL_SERVING, Kind
-from kthena.controller import install
+from kthena.client.client import ApiError
+from kthena.client.lease import LEASE
 from kthena.controller.certificates import WEBHOOK_CONFIGURATION
+from kthena.install import manifests as install
 from kthena.k8s.kinds import POD
-from kthena.kube.client import ApiError
-from kthena.kube.lease import LEASE
 from tests.e2e.real_site import STAY, RealSite, passes, pod_of, shell
 from tests.support.site import kthena
 from tests.support.specs import plugin, role, rolling, serving

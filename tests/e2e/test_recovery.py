@@ -3,15 +3,10 @@
 import pytest
 
 from kthena import MODEL_SERVING
-from tests.e2e.real_site import STAY, passes, pod_of, shell
+from tests.e2e.real_site import STAY, passes, pod_of, shell, until_told
 from tests.support.specs import role, serving
 
 ENTRY, WORKER, BYSTANDER = "llm-0-decode-0-0", "llm-0-decode-0-1", "llm-0-prefill-0-0"
-
-
-def until_told(exit_code):
-    """A script that exits once /tmp/exit exists. A restarted container has a new /tmp."""
-    return f"trap 'exit 0' TERM; until [ -e /tmp/exit ]; do sleep 0.1; done; exit {exit_code}"
 
 
 def with_worker(worker, grace=0):
@@ -30,7 +25,7 @@ def test_a_crash_rebuilds_its_replica_and_leaves_the_evidence(site):
     site.up(with_worker(pod_of(shell(last_words + until_told(3)))))
     before = site.uids()
 
-    site.run_in(WORKER, "touch /tmp/exit")
+    site.touch(WORKER, "/tmp/exit")
 
     assert is_rebuilt(site, before) and site.available()
     evidence = f"pod {WORKER} on node real-node: container main exited with code 3 (Error): out of memory"
@@ -57,7 +52,7 @@ def test_a_sidecar_that_restarts_while_the_model_loads_costs_no_pod(site):
     site.until(lambda: site.container_status(WORKER).get("started"), "the worker to run")
     before = site.uids()
 
-    site.run_in(WORKER, "touch /tmp/exit", "proxy")
+    site.touch(WORKER, "/tmp/exit", "proxy")
     restarted = {"restartCount": 1, "ready": True}.items()
     site.until(lambda: restarted <= site.container_status(WORKER, "proxy").items(), "the sidecar's restart")
     site.condition("PodsHealthy", True)
@@ -77,7 +72,7 @@ def test_a_sidecar_that_keeps_exiting_is_named_and_rebuilt(site, exit_code):
     site.up(with_worker(pod_of(shell(volumeMounts=mounts), initContainers=[sidecar], volumes=[told]), grace=3))
     before = site.uids()
 
-    site.run_in(WORKER, "touch /tmp/exit")
+    site.touch(WORKER, "/tmp/exit")
 
     message = site.condition("PodsHealthy", False, "ContainerFailed")["message"]
     assert f"container proxy exited with code {exit_code}" in message
@@ -89,7 +84,7 @@ def test_a_liveness_kill_rebuilds_the_replica_although_the_container_exits_clean
     site.up(with_worker(pod_of(shell(STAY, livenessProbe=alive, readinessProbe=passes("true", initialDelaySeconds=2)))))
     before = site.uids()
 
-    site.run_in(WORKER, "touch /tmp/hung")
+    site.touch(WORKER, "/tmp/hung")
 
     assert is_rebuilt(site, before) and site.available()
     assert "container main exited with code 0 (Completed)" in site.event("PodFailed")["message"]

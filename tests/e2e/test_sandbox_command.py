@@ -12,10 +12,11 @@ from pathlib import Path
 import pytest
 
 from kthena.api.problems import UserError
-from kthena.kube.client import ApiError
-from kthena.sandbox.processes import kthena_command
+from kthena.client.client import ApiError
+from kthena.sandbox.binaries import find_binaries
+from kthena.sandbox.processes import free_port, kthena_command
 from kthena.sandbox.real.images import add_busybox, write_image
-from kthena.sandbox.real.programs import host_programs
+from kthena.sandbox.real.programs import fetched_programs, host_programs
 from kthena.testing import wait_for
 from tests.e2e.real_site import STAY, pod_of, shell
 from tests.support.programs import PROJECT, processes_in, run
@@ -38,7 +39,9 @@ def host():
     cgroups = [path for path in Path("/sys/fs/cgroup").glob("**/") if re.search("kubepods|[0-9a-f]{64}$", path.name)]
     return {
         "settings": [Path("/proc/sys", name).read_text() for name in KERNEL_SETTINGS],
-        "folders": [folder for folder in FOLDERS if Path(folder).exists()],
+        "folders": [
+            path for folder in map(Path, FOLDERS) if folder.exists() for path in (folder, *sorted(folder.iterdir()))
+        ],
         "mounts": Path("/proc/self/mountinfo").read_text(),
         "interfaces": socket.if_nameindex(),
         "cgroups": cgroups,
@@ -55,7 +58,15 @@ def user_namespaces():
     return found
 
 
+@pytest.fixture
+def fetched():
+    """So that no command waits for a download."""
+    fetched_programs()
+    find_binaries()
+
+
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
+@pytest.mark.usefixtures("fetched")
 def test_it_works_from_outside_changes_nothing_and_leaves_nothing(tmp_path, ending):
     def fill(files):
         add_busybox(files, host_programs()["busybox"])
@@ -64,7 +75,9 @@ def test_it_works_from_outside_changes_nothing_and_leaves_nothing(tmp_path, endi
     gpus = {"limits": {"nvidia.com/gpu": 8}}
     manifest = serving(role(pod=pod_of(shell(f"echo mine; {STAY}", image="example.com/mine:1", resources=gpus))))
     (folder := tmp_path / "tmp").mkdir()
-    before, env = host(), os.environ | {"TMPDIR": str(folder), "KUBECACHEDIR": str(tmp_path), "no_proxy": "127.0.0.1"}
+    before, env = host(), os.environ | {"TMPDIR": str(folder), "KUBECACHEDIR": str(tmp_path)}
+    # Nothing listens there. A user's proxy must not apply between the API server and the kubelet.
+    env |= {"HTTPS_PROXY": f"http://127.0.0.1:{free_port()}", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
     command = kthena_command("sandbox", "--real", "--image", image.name)
 
     with subprocess.Popen(command, cwd=tmp_path, env=env, stdout=subprocess.PIPE, text=True) as sandbox:
@@ -91,8 +104,26 @@ def test_it_works_from_outside_changes_nothing_and_leaves_nothing(tmp_path, endi
     assert before == during == host()
 
 
+@pytest.mark.usefixtures("fetched")
+@pytest.mark.parametrize(("started", "ending"), [("namespaces", signal.SIGINT), ("containerd", signal.SIGTERM)])
+def test_a_signal_while_it_starts_leaves_nothing(tmp_path, started, ending):
+    with subprocess.Popen(kthena_command("sandbox", "--real"), env=os.environ | {"TMPDIR": str(tmp_path)}) as sandbox:
+        try:
+            wait_for(lambda: list(tmp_path.glob(f"*/{started}.log")), f"{started} to be started")
+            sandbox.send_signal(ending)
+            assert sandbox.wait(30) == 0
+        finally:
+            sandbox.kill()
+
+    wait_for(lambda: not processes_in(tmp_path), "every process to end", timeout=10)
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_pod_can_read_the_hosts_files_but_not_change_them_nor_be_privileged(site, tmp_path):
     (tmp_path / "weights").write_text("42\n")
+    if os.geteuid() == 0:
+        # As a home folder is for someone who uses sudo.
+        os.chown(tmp_path, 1234, 1234)
     volume = {"name": "host", "hostPath": {"path": str(tmp_path)}}
     site.up(serving(role(pod=pod_of(shell(volumeMounts=[{"name": "host", "mountPath": "/host"}]), volumes=[volume]))))
 

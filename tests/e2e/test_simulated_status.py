@@ -4,12 +4,12 @@ import pytest
 
 from kthena.k8s.kinds import POD
 from kthena.sandbox import pod_status
-from kthena.sandbox.pod_status import crashed_status, creating_status, started_status, stopped_status
-from tests.e2e.real_site import passes, pod_of, shell
+from kthena.sandbox.pod_status import crashed_status, creating_status, exited_status, started_status, stopped_status
+from tests.e2e.real_site import passes, pod_of, shell, until_told
 
 MISSING = f"127.0.0.1:1/{pod_status.MISSING_IMAGE}:v1"
 INIT = [shell("true", "fetch"), shell(name="proxy", restartPolicy="Always")]
-EXITS = "trap 'exit 0' TERM; until [ -e /tmp/exit ]; do sleep 0.1; done; exit 3"
+EXITS = until_told(3)
 
 
 def essence(status):
@@ -56,8 +56,8 @@ class Twins:
         self.agree_on(stopped_status)
 
 
-def crashed(pod):
-    return crashed_status(pod, 3, "Error", "")
+def exited(pod):
+    return exited_status(pod, 3, "Error", "")
 
 
 @pytest.mark.parametrize("init", [[], INIT], ids=["plain", "with-init-containers"])
@@ -66,17 +66,30 @@ def test_a_start_a_crash_a_restart_a_second_crash_and_a_stop(site, init):
     twins.agree_on(creating_status)
     twins.agree_on(started_status)
     for _ in range(2):
-        site.run_in("pod", "touch /tmp/exit")
-        twins.agree_on(crashed)
+        site.touch("pod", "/tmp/exit")
+        twins.agree_on(exited)
         twins.agree_on(started_status)
     twins.agree_on_the_end()
+
+
+def test_a_crash_loop(site):
+    twins = Twins(site, pod_of(shell(EXITS)))
+    twins.agree_on(started_status)
+    for restarts in (0, 1):
+        site.until(lambda: site.container_status("pod").items() >= {"restartCount": restarts, "started": True}.items())  # noqa: B023
+        site.touch("pod", "/tmp/exit")
+    site.until(lambda: site.container_status("pod").items() >= {"restartCount": 1, "started": False}.items())
+    # The kubelet reports its back-off when it next looks at the pod, which an edit brings forward.
+    site.patch(POD, "pod", {"metadata": {"annotations": {"look": "again"}}})
+    twins.agree_on(lambda pod: crashed_status(pod, 3, "Error", ""))
+    twins.agree_on(started_status)
 
 
 def test_a_crash_that_is_not_restarted(site):
     twins = Twins(site, pod_of(shell(EXITS), restartPolicy="Never"))
     twins.agree_on(started_status)
-    site.run_in("pod", "touch /tmp/exit")
-    twins.agree_on(crashed)
+    site.touch("pod", "/tmp/exit")
+    twins.agree_on(exited)
 
 
 def test_a_failing_readiness_probe(site):

@@ -6,14 +6,14 @@ from itertools import count
 from unittest import mock
 
 from kthena import MODEL_SERVING
+from kthena.client.client import ApiError
+from kthena.client.events import Recorder
 from kthena.controller.caches import Caches
 from kthena.controller.hook_runner import HookRunner
 from kthena.controller.reconciler import Reconciler
 from kthena.k8s.kinds import CRD, EVENT, POD
 from kthena.k8s.objects import clone, merge_patch
 from kthena.k8s.times import format_time
-from kthena.kube.client import ApiError
-from kthena.kube.events import Recorder
 from kthena.plugins.registry import Registry
 from kthena.sandbox import pod_status
 from tests.support.plugins import CLASSES
@@ -64,11 +64,12 @@ class Server:
         self.put(MODEL_SERVING, before | manifest | {"metadata": metadata})
 
     def report(self, name, state):
-        """Sets a pod's status to "ready", "unready", "crashed", "stopped" or "evicted"."""
+        """Sets a pod's status to "ready", "unready", "exited", "crashed", "stopped" or "evicted"."""
         statuses = {
             "ready": pod_status.running_status,
             "unready": lambda pod: pod_status.running_status(pod, ready=False),
             "crashed": lambda pod: pod_status.crashed_status(pod, 1, "Error", ""),
+            "exited": lambda pod: pod_status.exited_status(pod, 1, "Error", ""),
             "stopped": pod_status.stopped_status,
             "evicted": lambda pod: {"phase": "Failed", "reason": "Evicted"},
         }

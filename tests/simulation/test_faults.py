@@ -107,7 +107,7 @@ class Machine(RuleBasedStateMachine):
         self.budget = budget
         self.apply()
 
-    @rule(choice=some, what=st.sampled_from(["ready", "unready", "crashed", "evicted", "deleted", "gone"]))
+    @rule(choice=some, what=st.sampled_from(["ready", "unready", "exited", "crashed", "evicted", "deleted", "gone"]))
     def pod_event(self, choice, what):
         for name in self.pick(choice):
             if what in ("deleted", "gone"):

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from kthena import Label
 from kthena.k8s.kinds import POD
-from kthena.plan.pods import view_pod
+from kthena.state.pods import view_pod
 from kthena.testing import wait_for
 
 

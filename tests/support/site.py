@@ -7,11 +7,11 @@ from contextlib import ExitStack
 from kthena import MODEL_SERVING, Kind, Label, find_condition
 from kthena.api import names
 from kthena.api.crd import crd
+from kthena.client.client import ApiError
 from kthena.k8s.kinds import CONFIG_MAP, CRD, EVENT, POD
-from kthena.kube.client import ApiError
-from kthena.plan.record import annotations_digest, decode
 from kthena.sandbox.pod_status import running_status, waiting_status
 from kthena.sandbox.processes import kthena_command
+from kthena.state.record import annotations_digest, decode
 from kthena.testing import wait_for
 from tests.support.history import PodHistory
 from tests.support.plugins import FLAGS

@@ -4,8 +4,8 @@ import pytest
 
 from kthena import MODEL_SERVING, Plugin, find_condition, hookimpl
 from kthena.api import names
+from kthena.client.client import ApiError
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
-from kthena.kube.client import ApiError
 from kthena.plugins.registry import Registry
 from tests.simulation import cluster
 from tests.simulation.cluster import FaultyClient, Simulation

@@ -3,7 +3,7 @@
 import pytest
 
 from kthena import Condition, Plugin, find_condition, hookimpl
-from kthena.plan.rehearsal import Rehearsal
+from kthena.offline.simulator import Simulator
 from kthena.plugins.registry import Registry
 from tests.simulation.cluster import Simulation
 from tests.support.specs import plugin, role, serving
@@ -51,13 +51,13 @@ def shown(serving_object, name):
     ],
 )
 def test_the_roll_up_table(leaves, workloads, router, ready):
-    rehearsal = Rehearsal(REGISTRY, 0)
-    rehearsal.apply(serving(plugins=[plugin("leaves", leaves=leaves)]))
+    simulator = Simulator(REGISTRY, 0)
+    simulator.apply(serving(plugins=[plugin("leaves", leaves=leaves)]))
 
-    rehearsal.settle()
+    simulator.settle()
 
-    assert [shown(rehearsal.serving, name) for name in (W, R, "Ready")] == [workloads, router, ready]
-    assert find_condition(rehearsal.serving, "Ready")["message"] == (f"100% {ready.split()[1]}" if leaves else "")
+    assert [shown(simulator.serving, name) for name in (W, R, "Ready")] == [workloads, router, ready]
+    assert find_condition(simulator.serving, "Ready")["message"] == (f"100% {ready.split()[1]}" if leaves else "")
 
 
 def test_the_first_failing_role_gives_the_cause_and_only_a_new_status_moves_the_time():

@@ -8,8 +8,8 @@ import pytest
 
 from kthena import Check, Gang, Kind, Label, Plugin, PluginEntry, Problem, Step, hookimpl
 from kthena.api.problems import UserError
-from kthena.plan.impact import impact
-from kthena.plugins import checks, links
+from kthena.offline.diff import impact
+from kthena.plugins import checks, instance
 from kthena.plugins.builder import ChainBuilder
 from kthena.plugins.inspection import HOOKS, IO_HOOKS
 from kthena.plugins.registry import Registry
@@ -99,7 +99,7 @@ def test_deletion_costs_are_summed():
     pods = [{"metadata": {"labels": {Label.ROLE: "server"}}}]
 
     for extra, total in (([], 10), ([plugin("around")], -10)):
-        chain = builder.chain([builder.link(PluginEntry(**entry)) for entry in entries + extra])
+        chain = builder.chain([builder.instance(PluginEntry(**entry)) for entry in entries + extra])
         assert chain.deletion_cost(pods, None) == total
 
 
@@ -183,7 +183,7 @@ def test_a_pod_that_a_hook_spoils_is_blamed_on_that_hook(edit, cause):
 
 def test_a_slow_pure_hook_is_logged_by_name(caplog, monkeypatch):
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-    monkeypatch.setattr(links, "time", clock)
+    monkeypatch.setattr(instance, "time", clock)
     delays = itertools.chain([2.0], itertools.repeat(0.001))
 
     def dawdle(self):

@@ -20,7 +20,7 @@ from kthena import (
 )
 from kthena.k8s.objects import controller_uid, differences, digest, format_path, merge_patch, without_nulls
 from kthena.k8s.times import format_time, parse_time
-from kthena.plan.pods import view_pod
+from kthena.state.pods import view_pod
 
 
 @pytest.mark.parametrize(

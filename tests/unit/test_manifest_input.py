@@ -11,13 +11,13 @@ import tracemalloc
 import pytest
 import yaml
 
-from kthena.api import values
-from kthena.api.documents import MAX_BYTES, read_documents
-from kthena.api.manifests import read_manifests
 from kthena.api.problems import UserError
 from kthena.cli.logs import configure_logs
 from kthena.cli.offline import errors_in
 from kthena.cli.output import Format, to_yaml
+from kthena.manifests import values
+from kthena.manifests.documents import MAX_BYTES, read_documents
+from kthena.manifests.files import read_manifests
 from kthena.plugins.registry import Registry
 from tests.support.specs import plugin, role, rolling, serving, template
 from tests.unit.command_line import kthena

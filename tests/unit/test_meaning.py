@@ -12,9 +12,9 @@ from kthena.api.pod_schema import POD_SPEC, item_type, structs
 from kthena.k8s.objects import canonical, merge_patch
 from kthena.plugins.builder import ChainBuilder
 from kthena.plugins.registry import Registry
-from kthena.render.identity import links_for, same_revision, same_role
-from kthena.render.meaning import template_meaning
-from kthena.render.revision import RevisionData
+from kthena.revisions.equality import instances_for, same_revision, same_role
+from kthena.revisions.meaning import template_meaning
+from kthena.revisions.stored import RevisionData
 from tests.support.data import needs_data, real_crd
 from tests.support.specs import plugin, role, serving, template
 
@@ -325,20 +325,21 @@ def test_a_stored_entry_that_no_longer_parses_decides_nothing():
 def test_an_old_unit_runs_its_stored_config_with_the_live_fields_and_plugins_of_today():
     stored = data(chained(plugin("shape", size=1, note="old"), plugin("headless-service")))
     live = [
-        BUILDER.link(entry) for entry in data(chained(plugin("hasher"), plugin("shape", size=2, note="new"))).plugins
+        BUILDER.instance(entry)
+        for entry in data(chained(plugin("hasher"), plugin("shape", size=2, note="new"))).plugins
     ]
 
-    hasher, shape, *defaults = BUILDER.with_defaults(links_for(stored, live, BUILDER, live_is_valid=True))
-    assert tuple(link.name for link in defaults) == BUILDER.registry.defaults
+    hasher, shape, *defaults = BUILDER.with_defaults(instances_for(stored, live, BUILDER, live_is_valid=True))
+    assert tuple(instance.name for instance in defaults) == BUILDER.registry.defaults
     assert (hasher.name, shape.plugin.size, shape.plugin.note) == ("hasher", "1", "new")
 
 
 def test_a_live_field_of_a_default_reaches_a_revision_that_never_listed_it():
     builder = ChainBuilder(Registry({"first": Shape, "shape": Shape}, defaults=["first", "shape"]))
-    live = [builder.link(entry) for entry in data(chained(plugin("shape", size=2, note="new"))).plugins]
+    live = [builder.instance(entry) for entry in data(chained(plugin("shape", size=2, note="new"))).plugins]
 
-    links = builder.with_defaults(links_for(data(chained()), live, builder, live_is_valid=True))
-    assert [(link.name, link.plugin.size, link.plugin.note) for link in links] == [
+    instances = builder.with_defaults(instances_for(data(chained()), live, builder, live_is_valid=True))
+    assert [(instance.name, instance.plugin.size, instance.plugin.note) for instance in instances] == [
         ("first", "1Gi", ""),
         ("shape", "1Gi", "new"),
     ]

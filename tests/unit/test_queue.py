@@ -2,8 +2,8 @@
 
 import asyncio
 
-from kthena.controller import queue
-from kthena.controller.queue import Result, WorkQueue
+from kthena.client import queue
+from kthena.client.queue import Result, WorkQueue
 
 
 def test_keys_run_in_parallel_and_each_in_series_with_its_requests_folded():

@@ -6,8 +6,8 @@ import json
 import pytest
 
 from kthena.cli.go_flags import runs_model_serving
-from kthena.kube import events
-from kthena.kube.events import Recorder
+from kthena.client import events
+from kthena.client.events import Recorder
 from tests.support.site import kthena
 
 

@@ -7,7 +7,7 @@ from kthena.api.crd import crd
 from kthena.api.models import RollingUpdateConfiguration
 from kthena.api.parsing import parse
 from kthena.api.validation import validate
-from kthena.plan import preview
+from kthena.offline import render as preview
 from kthena.plugins.cluster import StaticSource
 from kthena.plugins.registry import Registry
 from tests.support.data import needs_data, real_crd

@@ -64,7 +64,7 @@ class RealSandbox(BaseSandbox):
         plane = ControlPlane(binaries, self.folder, _API_FLAGS, port=port, enter=namespaces.enter_network)
         plane.processes[holder.name] = holder
         cleanup.callback(plane.stop)
-        # Before `plane.stop`, so that each of the node's programs is reaped by the `nsenter` that started it.
+        # Runs before `plane.stop`, so that each of the node's programs is reaped by the `nsenter` that started it.
         cleanup.callback(namespaces.close)
         self._node = Node(programs, namespaces, plane)
         return plane
@@ -75,7 +75,7 @@ class RealSandbox(BaseSandbox):
         kubelet, dns = node.start_kubelet(), node.start_dns()
         self._stand_in_for(gateway.KINDS)
         plane.start_controllers(
-            f"--service-account-private-key-file={plane.signing_key}", f"--root-ca-file={plane.certificate}"
+            [f"--service-account-private-key-file={plane.signing_key}", f"--root-ca-file={plane.certificate}"]
         )
         traefik = gateway.start(node, self.api, self.kubeconfig)
         for image in self._images:

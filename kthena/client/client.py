@@ -12,10 +12,10 @@ import aiohttp
 import orjson
 from yarl import URL
 
+from kthena.client.credentials import Access, Credentials, CredentialsError
+from kthena.client.go_json import go_json
 from kthena.k8s.kinds import CONTROLLER_REVISION, Kind
 from kthena.k8s.objects import Object
-from kthena.kube.credentials import Access, Credentials, CredentialsError
-from kthena.kube.go_json import go_json
 
 # Enough to keep an API server busy, and a small share of the 200 writes that it takes at once by default.
 MAX_IN_FLIGHT = 32

@@ -7,10 +7,10 @@ import time
 from collections import OrderedDict
 from dataclasses import dataclass
 
+from kthena.client.client import ApiError, Client
 from kthena.k8s.kinds import EVENT
 from kthena.k8s.objects import Object
 from kthena.k8s.times import format_time
-from kthena.kube.client import ApiError, Client
 
 log = logging.getLogger(__name__)
 

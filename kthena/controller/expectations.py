@@ -4,11 +4,11 @@ import time
 from typing import NamedTuple
 
 from kthena.api.names import Label
+from kthena.client.client import Client
+from kthena.client.store import State
 from kthena.controller.caches import Caches, Watch
 from kthena.k8s.kinds import Kind
 from kthena.k8s.objects import Object
-from kthena.kube.client import Client
-from kthena.kube.store import State
 
 # A watch shows a write within milliseconds. After this long it is taken to be stuck, and is started again.
 PATIENCE_SECONDS = 10.0
@@ -20,7 +20,7 @@ class _Deleted(NamedTuple):
     uid: str
 
 
-class Ledger:
+class Expectations:
     def __init__(self, caches: Caches, namespace: str) -> None:
         self._caches, self._namespace = caches, namespace
         self._versions: dict[Watch, int] = {}

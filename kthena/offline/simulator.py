@@ -13,12 +13,12 @@ from kthena.k8s.objects import Object, clone, merge_patch
 from kthena.k8s.times import format_time
 from kthena.plan.actions import Plan, Write
 from kthena.plan.memo import Memo, Outcome
-from kthena.plan.observed import Holdings, ObjectView, Observed, view_object
 from kthena.plan.planner import plan
-from kthena.plan.pods import PodView, view_pod
 from kthena.plugins.cluster import Read, Source, StaticSource
 from kthena.plugins.registry import Registry
 from kthena.plugins.steering import Check
+from kthena.state.pods import PodView, view_pod
+from kthena.state.snapshot import Holdings, ObjectView, Observed, view_object
 
 PLACEHOLDER_UID = "00000000-0000-0000-0000-000000000000"
 # A plan that does nothing this many times in a row is waiting for something that only a real cluster can give.
@@ -27,7 +27,7 @@ _DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments")
 _SET_BY_SERVER = ("uid", "resourceVersion", "creationTimestamp")
 
 
-class Snapshot:
+class MemoryWorld:
     """A `World` of one ModelServing's own objects, set in a `Source` of everyone else's."""
 
     def __init__(self, outside: Source, owned: Holdings | None = None) -> None:
@@ -73,9 +73,9 @@ class Snapshot:
         return self._owned.pods if kind == POD else self.children(kind)
 
 
-class Rehearsal:
+class Simulator:
     def __init__(self, registry: Registry, now: float) -> None:
-        self.world = Snapshot(StaticSource())
+        self.world = MemoryWorld(StaticSource())
         self.memo = Memo(registry)
         self.now = now
         self.serving: Object = {}
@@ -84,7 +84,7 @@ class Rehearsal:
         self._versions = count(1)
 
     def apply(self, manifest: Object, outside: Source | None = None) -> None:
-        self.world = Snapshot(outside or StaticSource(), self.world.holdings())
+        self.world = MemoryWorld(outside or StaticSource(), self.world.holdings())
         generation = self.serving.get("metadata", {}).get("generation", 0) + 1
         metadata = {"namespace": "default", **manifest["metadata"], "uid": PLACEHOLDER_UID, "generation": generation}
         metadata.pop("deletionTimestamp", None)

@@ -12,18 +12,18 @@ from kthena.api.pod_schema import pod_spec_problems
 from kthena.api.problems import Problem, UserError
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
 from kthena.k8s.objects import Object, clone, differences, find_condition, format_path
+from kthena.offline.simulator import Simulator
 from kthena.plan.memo import Memo
-from kthena.plan.observed import Observed
 from kthena.plan.planner import survey
-from kthena.plan.rehearsal import Rehearsal
 from kthena.plugins.builder import ChainBuilder
 from kthena.plugins.chain import Chain
 from kthena.plugins.cluster import Cluster, Source
 from kthena.plugins.registry import Registry
 from kthena.render.live import read_live
+from kthena.state.snapshot import Observed
 
-# The webhook rehearses on the controller's event loop.
-_REHEARSED_PODS = 512
+# The webhook simulates on the controller's event loop.
+_SIMULATED_PODS = 512
 
 
 def check(manifest: Object, registry: Registry, source: Source) -> list[Problem]:
@@ -41,17 +41,17 @@ def check(manifest: Object, registry: Registry, source: Source) -> list[Problem]
     return list(dict.fromkeys([*misspelt, *(problem for problem in live.problems if problem.message not in crashes)]))
 
 
-def rehearse(manifest: Object, registry: Registry, outside: Source) -> Rehearsal:
+def simulate(manifest: Object, registry: Registry, outside: Source) -> Simulator:
     """Brings the ModelServing up in memory. Raises `UserError` for whatever would stop the controller."""
-    rehearsal = Rehearsal(registry, time.time())
-    rehearsal.apply(manifest, outside)
-    rehearsal.settle()
-    require_reconciled(rehearsal)
-    return rehearsal
+    simulator = Simulator(registry, time.time())
+    simulator.apply(manifest, outside)
+    simulator.settle()
+    require_reconciled(simulator)
+    return simulator
 
 
-def require_reconciled(rehearsal: Rehearsal) -> None:
-    reconciled = find_condition(rehearsal.serving, "Reconciled") or {}
+def require_reconciled(simulator: Simulator) -> None:
+    reconciled = find_condition(simulator.serving, "Reconciled") or {}
     if reconciled.get("status") == "False":
         raise UserError(reconciled["message"])
 
@@ -62,28 +62,28 @@ def check_fully(manifest: Object, registry: Registry, outside: Source) -> list[P
         return problems
     small, spec = clone(manifest), ModelServingSpec.model_validate(manifest["spec"])
     group_size = max(1, sum(role.replicas * (1 + role.worker_replicas) for role in spec.template.roles))
-    small["spec"]["replicas"] = min(spec.replicas, 8, _REHEARSED_PODS // group_size)
+    small["spec"]["replicas"] = min(spec.replicas, 8, _SIMULATED_PODS // group_size)
     try:
-        rehearsal = rehearse(small, registry, outside)
+        simulator = simulate(small, registry, outside)
     except UserError as error:
         return [Problem("spec.plugins", line) for line in str(error).splitlines()]
     faults = {
         problem: name
-        for (kind, name), pod in reversed(rehearsal.created.items())
+        for (kind, name), pod in reversed(simulator.created.items())
         if kind == POD
         for problem in pod_spec_problems(pod["spec"], ("spec",))
     }
     return [Problem("spec.plugins", f"make an invalid pod {name}: {problem}") for problem, name in faults.items()]
 
 
-def rendered_objects(rehearsal: Rehearsal) -> list[Object]:
+def rendered_objects(simulator: Simulator) -> list[Object]:
     """The revision, then the companions, then the pods. The controller's record is left out."""
-    record = (CONFIG_MAP, names.record_name(rehearsal.serving["metadata"]["name"]))
+    record = (CONFIG_MAP, names.record_name(simulator.serving["metadata"]["name"]))
     keys = sorted(
-        (key for key in rehearsal.created if key != record),
+        (key for key in simulator.created if key != record),
         key=lambda key: (key[0] != CONTROLLER_REVISION, key[0] == POD),
     )
-    return [rehearsal.created[key] for key in keys]
+    return [simulator.created[key] for key in keys]
 
 
 @dataclass(frozen=True)
@@ -98,12 +98,12 @@ class Change:
     new: Any
 
 
-def explain(rehearsal: Rehearsal, registry: Registry) -> Iterator[Change]:
+def explain(simulator: Simulator, registry: Registry) -> Iterator[Change]:
     """Who changed what in each role's first pods, found by running ever longer prefixes of the chain."""
-    situation = survey(Observed(rehearsal.serving, rehearsal.world), Memo(registry), rehearsal.now)
+    situation = survey(Observed(simulator.serving, simulator.world), Memo(registry), simulator.now)
     blueprint = situation.catalog.blueprint(situation.update)
     assert blueprint is not None
-    cluster, links = situation.recall.cluster(), blueprint.chain.implementing("on_pod_create")
+    cluster, instances = situation.recall.cluster(), blueprint.chain.implementing("on_pod_create")
     contexts = [
         blueprint.pod_context(cluster, 0, role.name, 0, worker)
         for role in blueprint.roles.values()
@@ -114,11 +114,11 @@ def explain(rehearsal: Rehearsal, registry: Registry) -> Iterator[Change]:
     for ctx in contexts:
         before = blueprint.unshaped_pod(ctx)
         name = before["metadata"]["name"]
-        for length, link in enumerate(links, start=1):
+        for length, instance in enumerate(instances, start=1):
             after = blueprint.unshaped_pod(ctx)
-            Chain(links[:length]).on_pod_create(after, ctx)
+            Chain(instances[:length]).on_pod_create(after, ctx)
             for path, old, new in differences(before, after):
-                yield Change(name, link.name, "on_pod_create", format_path(path), old, new)
+                yield Change(name, instance.name, "on_pod_create", format_path(path), old, new)
             before = after
         for field, pairs in zip(("labels", "annotations"), gang.metadata.get(name, ()) if gang else (), strict=False):
             for key, value in pairs.items():

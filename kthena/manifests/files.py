@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from kthena.api.documents import Document, read_documents
 from kthena.api.names import MODEL_SERVING
 from kthena.api.parsing import spelling_problems
 from kthena.api.problems import Problem, UserError
 from kthena.k8s.objects import Object, without_nulls
+from kthena.manifests.documents import Document, read_documents
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from contextlib import aclosing, suppress
 from typing import Any
 
+from kthena.client.client import ApiError, Client, Params
+from kthena.client.store import State, Store
 from kthena.k8s.kinds import Kind
 from kthena.k8s.objects import Object
-from kthena.kube.client import ApiError, Client, Params
-from kthena.kube.store import State, Store
 
 log = logging.getLogger(__name__)
 

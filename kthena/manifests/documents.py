@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 
 from kthena.api.problems import UserError
-from kthena.api.values import MAX_DEPTH, Document, from_json, from_yaml
 from kthena.k8s.objects import format_path
+from kthena.manifests.values import MAX_DEPTH, Document, from_json, from_yaml
 
 __all__ = ["MAX_BYTES", "Document", "read_documents"]
 

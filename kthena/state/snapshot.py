@@ -13,8 +13,8 @@ from kthena.api.names import Label
 from kthena.k8s.kinds import Kind
 from kthena.k8s.objects import Object, controller_uid, pack
 from kthena.k8s.times import parse_time
-from kthena.plan.pods import PodView
 from kthena.plugins.cluster import Source
+from kthena.state.pods import PodView
 
 
 @dataclass(slots=True, eq=False)

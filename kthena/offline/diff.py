@@ -1,4 +1,4 @@
-"""What an edit would do to a running ModelServing, found by rehearsing it."""
+"""What an edit would do to a running ModelServing, found by simulating it."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 from kthena.api.names import Label
 from kthena.k8s.kinds import POD
 from kthena.k8s.objects import Object, differences, format_path
-from kthena.plan.observed import Observed
+from kthena.offline.render import require_reconciled, simulate
+from kthena.offline.simulator import Simulator
 from kthena.plan.planner import survey
-from kthena.plan.preview import rehearse, require_reconciled
-from kthena.plan.rehearsal import Rehearsal
 from kthena.plan.situation import Situation
 from kthena.plugins.cluster import Source
 from kthena.plugins.registry import Registry
-from kthena.render.identity import applied_plugins
-from kthena.render.meaning import template_meaning
+from kthena.revisions.equality import applied_plugins
+from kthena.revisions.meaning import template_meaning
+from kthena.state.snapshot import Observed
 
 _NEVER = 1e9
 
@@ -47,31 +47,31 @@ class Impact:
 
 
 def impact(old: Object, new: Object, registry: Registry, old_others: Source, new_others: Source) -> Impact:
-    rehearsal = rehearse(old, registry, old_others)
-    before, old_uids = _look(rehearsal), {pod.name: pod.uid for pod in rehearsal.world.pods()}
-    old_pods = {name: body for (kind, name), body in rehearsal.created.items() if kind == POD}
+    simulator = simulate(old, registry, old_others)
+    before, old_uids = _look(simulator), {pod.name: pod.uid for pod in simulator.world.pods()}
+    old_pods = {name: body for (kind, name), body in simulator.created.items() if kind == POD}
     # The running pods are older than anything that the edit asks for.
-    rehearsal.now += 1
-    rehearsal.apply(new, new_others)
+    simulator.now += 1
+    simulator.apply(new, new_others)
     old_roles = [role.name for role in before.spec.template.roles if role.replicas]
     serving, existing = [_serving(before, old_roles)], [len(before.groups)]
     stages: list[str] = []
-    for made in rehearsal.plans():
+    for made in simulator.plans():
         for call in made.calls:
             # Every check passes here, so there is no need to play each of its repeats through a long pause.
-            rehearsal.memo.outcomes[call.id] = replace(rehearsal.memo.outcomes[call.id], at=rehearsal.now + _NEVER)
-        situation = _look(rehearsal)
+            simulator.memo.outcomes[call.id] = replace(simulator.memo.outcomes[call.id], at=simulator.now + _NEVER)
+        situation = _look(simulator)
         serving.append(_serving(situation, old_roles))
         existing.append(sum(any(group.pods) for group in situation.groups))
         stages += filter(None, [situation.old_record.steering.get("summary")])
-    require_reconciled(rehearsal)
-    after = _look(rehearsal)
+    require_reconciled(simulator)
+    after = _look(simulator)
     roles = {
         name: RoleImpact(name) for each in (after, before) for name in (role.name for role in each.spec.template.roles)
     }
-    new_uids = {pod.name: pod.uid for pod in rehearsal.world.pods()}
+    new_uids = {pod.name: pod.uid for pod in simulator.world.pods()}
     for name in dict.fromkeys([*old_uids, *new_uids]):
-        old_pod, new_pod = old_pods.get(name), rehearsal.created.get((POD, name))
+        old_pod, new_pod = old_pods.get(name), simulator.created.get((POD, name))
         labels = (old_pod or new_pod or {})["metadata"]["labels"]
         role = roles[labels[Label.ROLE]]
         role.added += name not in old_uids
@@ -86,7 +86,7 @@ def impact(old: Object, new: Object, registry: Registry, old_others: Source, new
         role.reasons = _reasons(role.role, before, after) if role.replaced else []
     if unshown := {role.role for role in roles.values() if role.replaced and not role.old_pods}:
         # No name was used again, so compare with the pods of a fresh start, which have the old names.
-        fresh = rehearse(new, registry, new_others).created
+        fresh = simulate(new, registry, new_others).created
         for name, old_pod in old_pods.items():
             role = roles[old_pod["metadata"]["labels"][Label.ROLE]]
             if role.role in unshown and name not in new_uids and (POD, name) in fresh:
@@ -95,8 +95,8 @@ def impact(old: Object, new: Object, registry: Registry, old_others: Source, new
     return Impact(list(roles.values()), min(serving), max(existing), outage, list(dict.fromkeys(stages)))
 
 
-def _look(rehearsal: Rehearsal) -> Situation:
-    return survey(Observed(rehearsal.serving, rehearsal.world), rehearsal.memo, rehearsal.now)
+def _look(simulator: Simulator) -> Situation:
+    return survey(Observed(simulator.serving, simulator.world), simulator.memo, simulator.now)
 
 
 def _serving(situation: Situation, old_roles: Collection[str]) -> int:

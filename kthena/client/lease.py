@@ -10,10 +10,10 @@ import time
 import uuid
 from contextlib import suppress
 
+from kthena.client.client import ApiError, Client
 from kthena.k8s.kinds import Kind
 from kthena.k8s.objects import Object
 from kthena.k8s.times import format_time
-from kthena.kube.client import ApiError, Client
 
 log = logging.getLogger(__name__)
 

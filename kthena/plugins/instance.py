@@ -1,4 +1,4 @@
-"""One link of a chain: a plugin with its config and scope, and the guard around each call to it."""
+"""A plugin as one entry of a chain configures it, and the guard around each call to it."""
 
 import copy
 import logging
@@ -45,7 +45,7 @@ class HookError(UserError):
 
 
 @dataclass(frozen=True, eq=False)
-class Link:
+class PluginInstance:
     """A parsed entry of `spec.plugins`. It has a plugin, or else problems whose paths start inside the entry."""
 
     entry: PluginEntry
@@ -104,16 +104,16 @@ class Link:
 class Guard:
     """Times what happens inside, and blames the plugin for whatever goes wrong there."""
 
-    __slots__ = ("_hook", "_link", "_started")
+    __slots__ = ("_hook", "_instance", "_started")
 
-    def __init__(self, link: Link, hook: str) -> None:
-        self._link, self._hook = link, hook
+    def __init__(self, instance: PluginInstance, hook: str) -> None:
+        self._instance, self._hook = instance, hook
 
     def __enter__(self) -> None:
         self._started = time.perf_counter()
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        installed, hook, seconds = self._link.installed, self._hook, time.perf_counter() - self._started
+        installed, hook, seconds = self._instance.installed, self._hook, time.perf_counter() - self._started
         installed.usage[hook].seconds += seconds
         if seconds > SLOW_HOOK_SECONDS and hook not in IO_HOOKS and not installed.hooks[hook].is_wrapper:
             log.warning("plugin %r took %.2f s in %s, and held up the controller", installed.name, seconds, hook)
@@ -122,9 +122,9 @@ class Guard:
             raise HookError(installed.name, hook, error) from error
 
 
-def parse_link(entry: PluginEntry, installed: Installed) -> Link:
+def instantiate(entry: PluginEntry, installed: Installed) -> PluginInstance:
     if installed.plugin is None:
-        return Link(entry, installed, problems=(Problem("name", installed.error or ""),))
+        return PluginInstance(entry, installed, problems=(Problem("name", installed.error or ""),))
     problems = []
     target = (entry.scope and entry.scope.target) or "All"
     if target not in TARGETS:
@@ -137,9 +137,9 @@ def parse_link(entry: PluginEntry, installed: Installed) -> Link:
     except Exception as error:
         problems.append(Problem("config", f"plugin {entry.name!r} failed to read it: {type(error).__name__}: {error}"))
     if problems:
-        return Link(entry, installed, problems=tuple(problems))
+        return PluginInstance(entry, installed, problems=tuple(problems))
     plugin._settings = installed.settings
-    return Link(entry, installed, plugin)
+    return PluginInstance(entry, installed, plugin)
 
 
 def _plain(value: Any) -> Any:

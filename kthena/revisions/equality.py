@@ -6,29 +6,37 @@ from kthena.api.models import PluginEntry
 from kthena.k8s.objects import digest
 from kthena.plugins.base import live_fields
 from kthena.plugins.builder import ChainBuilder
-from kthena.plugins.links import Link
-from kthena.render.revision import RevisionData
+from kthena.plugins.instance import PluginInstance
+from kthena.revisions.stored import RevisionData
 
 PluginMeaning = tuple[str, bytes]
 
 
-def shaping_links(data: RevisionData, builder: ChainBuilder) -> list[Link]:
+def shaping_instances(data: RevisionData, builder: ChainBuilder) -> list[PluginInstance]:
     """The stored entries that shape pods, including those that no longer parse."""
-    return [link for link in map(builder.link, data.plugins) if _shapes(link, data)]
+    return [instance for instance in map(builder.instance, data.plugins) if _shapes(instance, data)]
 
 
-def _shapes(link: Link, data: RevisionData) -> bool:
-    return link.installed.shapes_pods if link.installed.plugin else link.name in data.shaped_by
+def _shapes(instance: PluginInstance, data: RevisionData) -> bool:
+    return instance.installed.shapes_pods if instance.installed.plugin else instance.name in data.shaped_by
 
 
 def applied_plugins(
     data: RevisionData, role: str, builder: ChainBuilder, ignoring: Collection[str] = ()
 ) -> list[list[PluginMeaning]]:
     """The plugins that shape the role's entry pod, its workers and its gang, each in order."""
-    links = [link for link in builder.with_defaults(shaping_links(data, builder)) if link.name not in ignoring]
+    instances = [
+        instance
+        for instance in builder.with_defaults(shaping_instances(data, builder))
+        if instance.name not in ignoring
+    ]
 
     def applying(hook: str, entry: bool | None) -> list[PluginMeaning]:
-        return [link.meaning for link in links if link.implements(hook) and link.scope.covers(role, entry=entry)]
+        return [
+            instance.meaning
+            for instance in instances
+            if instance.implements(hook) and instance.scope.covers(role, entry=entry)
+        ]
 
     workers = applying("on_pod_create", False) if data.roles[role].worker_replicas else []
     return [applying("on_pod_create", True), workers, applying("podgroup_strategy", None)]
@@ -39,10 +47,10 @@ def same_role(left: RevisionData, right: RevisionData, role: str, builder: Chain
     if role not in left.shapes or left.shapes[role] != right.shapes.get(role):
         return False
     unparsed = {
-        link.name
+        instance.name
         for data in (left, right)
-        for link in shaping_links(data, builder)
-        if link.plugin is None and link.scope.covers(role)
+        for instance in shaping_instances(data, builder)
+        if instance.plugin is None and instance.scope.covers(role)
     }
     if applied_plugins(left, role, builder, unparsed) != applied_plugins(right, role, builder, unparsed):
         return False
@@ -69,40 +77,48 @@ def role_hash(data: RevisionData, role: str) -> str:
     return digest([shape, data.scheduler_name, plugins])[:10]
 
 
-def links_for(data: RevisionData, live: Sequence[Link], builder: ChainBuilder, *, live_is_valid: bool) -> list[Link]:
+def instances_for(
+    data: RevisionData, live: Sequence[PluginInstance], builder: ChainBuilder, *, live_is_valid: bool
+) -> list[PluginInstance]:
     """The chain that a unit on this revision runs: what shapes pods as stored, and everything else live."""
-    own = shaping_links(data, builder)
+    own = shaping_instances(data, builder)
     # A default that the revision does not list takes live fields too, once the live chain lists it.
-    defaults = [link for link in builder.with_defaults(own)[len(own) :] if link.installed.shapes_pods]
+    defaults = [instance for instance in builder.with_defaults(own)[len(own) :] if instance.installed.shapes_pods]
     stored = _with_live_fields([*own, *defaults], live, builder)
-    links = []
-    for link in live:
-        if link.installed.shapes_pods:
+    instances = []
+    for instance in live:
+        if instance.installed.shapes_pods:
             # The stored entries take the live ones' places, so that they keep their order among the rest.
-            links += stored[:1]
+            instances += stored[:1]
             del stored[:1]
-        elif link.plugin is not None:
-            links.append(link)
-    links += stored
+        elif instance.plugin is not None:
+            instances.append(instance)
+    instances += stored
     if not live_is_valid:
-        working = {link.name for link in links}
-        links += [link for link in map(builder.link, data.plugins) if link.plugin and link.name not in working]
-    return links
+        working = {instance.name for instance in instances}
+        instances += [
+            instance
+            for instance in map(builder.instance, data.plugins)
+            if instance.plugin and instance.name not in working
+        ]
+    return instances
 
 
-def _with_live_fields(stored: Sequence[Link], live: Sequence[Link], builder: ChainBuilder) -> list[Link]:
+def _with_live_fields(
+    stored: Sequence[PluginInstance], live: Sequence[PluginInstance], builder: ChainBuilder
+) -> list[PluginInstance]:
     unmatched = list(live)
-    links = []
-    for link in stored:
-        counterpart = next((other for other in unmatched if other.name == link.name), None)
+    instances = []
+    for instance in stored:
+        counterpart = next((other for other in unmatched if other.name == instance.name), None)
         if counterpart is not None:
             unmatched.remove(counterpart)
-        if counterpart is None or counterpart.plugin is None or not isinstance(link.entry.config or {}, dict):
-            links.append(link)
+        if counterpart is None or counterpart.plugin is None or not isinstance(instance.entry.config or {}, dict):
+            instances.append(instance)
             continue
         keys = live_fields(type(counterpart.plugin)).values()
-        config = {key: value for key, value in (link.entry.config or {}).items() if key not in keys}
+        config = {key: value for key, value in (instance.entry.config or {}).items() if key not in keys}
         config |= {key: value for key, value in (counterpart.entry.config or {}).items() if key in keys}
-        merged = builder.link(PluginEntry(name=link.name, config=config or None, scope=link.entry.scope))
-        links.append(merged if merged.plugin else link)
-    return links
+        merged = builder.instance(PluginEntry(name=instance.name, config=config or None, scope=instance.entry.scope))
+        instances.append(merged if merged.plugin else instance)
+    return instances

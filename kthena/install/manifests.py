@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from kthena.api.crd import crd
 from kthena.api.names import MODEL_SERVING
-from kthena.controller.permissions import read_rules, rules
+from kthena.install.rbac import read_rules, rules
 from kthena.k8s.objects import Object
 from kthena.plugins.registry import Registry
 

@@ -1,0 +1,1 @@
+"""What the controller would do, worked out with no cluster: `validate`, `render` and `diff`."""

@@ -1,0 +1,1 @@
+"""Revisions: their stored form, when two are equal, their history, and taking over upstream's."""
