@@ -1,10 +1,10 @@
 from pydantic import Field
 
 from kthena import InvalidSpecError, Plugin, Pod, PodContext, container, hookimpl
-from plugins_builtin._engines import flags
-from plugins_builtin._engines.command import API_SERVER_MODULE, Container, not_found, starts_ray
-from plugins_builtin._engines.flags import Engine
-from plugins_builtin._engines.layout import Layout
+from plugins_builtin.engines import flags
+from plugins_builtin.engines.command import API_SERVER_MODULE, Container, not_found, starts_ray
+from plugins_builtin.engines.flags import Engine
+from plugins_builtin.engines.layout import Layout
 
 _ENTRY = "$(ENTRY_ADDRESS)"
 # vLLM's own defaults. SGLang has none, and also takes the next few ports.

@@ -5,26 +5,12 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, StrictInt
 
 from kthena import Condition, ConfigModel, Context, Kind, Label, Live, Problem, ServingContext, hookimpl, percentages
-from plugins_builtin._routing import (
-    DEFAULT_PORT,
-    Object,
-    ParentReference,
-    Port,
-    SplitsRoles,
-    app_labels,
-    at_revision,
-    backend_name,
-    digest,
-    listing_problems,
-    live_revisions,
-    manifest,
-    missing_crd,
-    not_ready,
-    ready,
-    selector,
-    serving_groups,
-    stopped,
-)
+from plugins_builtin.routing.backends import at_revision, listing_problems, live_revisions, selector, serving_groups
+from plugins_builtin.routing.conditions import missing_crd, not_ready, ready, stopped
+from plugins_builtin.routing.config import DEFAULT_PORT, ParentReference, Port
+from plugins_builtin.routing.names import backend_name
+from plugins_builtin.routing.objects import Object, app_labels, digest, manifest
+from plugins_builtin.routing.roles import SplitsRoles
 
 MODEL_ROUTE = Kind("networking.serving.volcano.sh/v1alpha1", "ModelRoute", "modelroutes")
 MODEL_SERVER = Kind("networking.serving.volcano.sh/v1alpha1", "ModelServer", "modelservers")

@@ -7,10 +7,11 @@ written only once both are seen to be ours.
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from kthena import Context, Grant, Kind
-from plugins_builtin._routing import PREFIX, Object, annotate, app_labels, backend_name, manifest
 from plugins_builtin.endpoint_picker.options import Options
 from plugins_builtin.endpoint_picker.pools import ALPHA_POOL, POOL
 from plugins_builtin.endpoint_picker.template import account_of
+from plugins_builtin.routing.names import backend_name
+from plugins_builtin.routing.objects import PREFIX, Object, annotate, app_labels, manifest
 
 _RBAC = "rbac.authorization.k8s.io"
 ACCOUNT = Kind("v1", "ServiceAccount", "serviceaccounts")

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from plugins_builtin._routing import Object
+from plugins_builtin.routing.objects import Object
 
 
 def _name(word: str) -> str | None:

@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, StrictInt, model_validator
 
 from kthena import ConfigModel, Context, Live, Quantity
-from plugins_builtin._routing import DEFAULT_PORT, DNS_NAME, Name, Port, SplitsRoles
 from plugins_builtin.endpoint_picker.template import Template
+from plugins_builtin.routing.config import DEFAULT_PORT, DNS_NAME, Name, Port
+from plugins_builtin.routing.roles import SplitsRoles
 
 _MODEL_URI = re.compile(rf"(hf|s3|oci)://[^\s/]\S*|pvc://{DNS_NAME}(/[^\s/]\S*|/)?")
 

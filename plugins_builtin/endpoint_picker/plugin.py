@@ -1,22 +1,6 @@
 from collections.abc import Iterator
 
 from kthena import Check, Condition, Context, Pod, PodContext, Problem, ServingContext, hookimpl
-from plugins_builtin._routing import (
-    SERVICE,
-    Object,
-    app_labels,
-    at_revision,
-    listing_problems,
-    live_revisions,
-    missing_crd,
-    not_ready,
-    ready,
-    routed_names,
-    selector,
-    serving_groups,
-    stopped,
-    worst,
-)
 from plugins_builtin.endpoint_picker import access, model_pods
 from plugins_builtin.endpoint_picker.access import ACCOUNT, CLUSTER_BINDING, ROLE, ROLE_BINDING
 from plugins_builtin.endpoint_picker.flags import has_flag
@@ -42,6 +26,17 @@ from plugins_builtin.endpoint_picker.workload import (
     is_available,
     service_name,
 )
+from plugins_builtin.routing.backends import (
+    at_revision,
+    listing_problems,
+    live_revisions,
+    routed_names,
+    selector,
+    serving_groups,
+)
+from plugins_builtin.routing.conditions import missing_crd, not_ready, ready, stopped, worst
+from plugins_builtin.routing.kinds import SERVICE
+from plugins_builtin.routing.objects import Object, app_labels
 
 
 class EndpointPicker(Options):

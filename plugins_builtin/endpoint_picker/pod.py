@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 from posixpath import dirname
 
-from plugins_builtin._routing import Object
 from plugins_builtin.endpoint_picker.options import Options
 from plugins_builtin.endpoint_picker.scheduling import TOKENIZER_MODEL, TOKENIZER_SOCKET
 from plugins_builtin.endpoint_picker.template import MAIN, TOKENIZER, merge
+from plugins_builtin.routing.objects import Object
 
 # Later pickers rename their plugins and drop the tokenizer, so these and the default configs move together.
 PICKER_IMAGE = "ghcr.io/llm-d/llm-d-inference-scheduler:v0.7.1"

@@ -1,7 +1,9 @@
 """InferencePools, in both of their API groups."""
 
 from kthena import Condition, Context, Kind
-from plugins_builtin._routing import Object, backend_name, manifest, not_ready, objection, ready
+from plugins_builtin.routing.conditions import not_ready, objection, ready
+from plugins_builtin.routing.names import backend_name
+from plugins_builtin.routing.objects import Object, manifest
 
 POOL = Kind("inference.networking.k8s.io/v1", "InferencePool", "inferencepools")
 ALPHA_POOL = Kind("inference.networking.x-k8s.io/v1alpha2", "InferencePool", "inferencepools")

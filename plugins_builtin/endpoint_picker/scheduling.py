@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 
 from kthena import Context, InvalidSpecError, Kind, load_yaml
-from plugins_builtin._routing import Object
 from plugins_builtin.endpoint_picker.options import ConfigMapKey, PickerConfig
+from plugins_builtin.routing.objects import Object
 
 CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps")
 TOKENIZER_SOCKET = "/tmp/tokenizer/tokenizer-uds.socket"

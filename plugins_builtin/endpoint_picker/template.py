@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field, StrictInt, StrictStr, WithJsonSchema, field_validator
 
 from kthena import ConfigModel, Problem
-from plugins_builtin._routing import PREFIX, Object
+from plugins_builtin.routing.objects import PREFIX, Object
 
 MAIN = "main"
 TOKENIZER = "tokenizer"

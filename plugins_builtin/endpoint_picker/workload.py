@@ -5,22 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kthena import Condition, Kind, ServingContext, container, find_condition
-from plugins_builtin._routing import (
-    PREFIX,
-    SERVICE,
-    Object,
-    annotate,
-    annotation,
-    app_labels,
-    at_revision,
-    backend_name,
-    digest,
-    is_written,
-    manifest,
-    not_ready,
-    ready,
-    stamp,
-)
 from plugins_builtin.endpoint_picker import scheduling
 from plugins_builtin.endpoint_picker.access import COMPONENT, model_secrets, picker_account
 from plugins_builtin.endpoint_picker.flags import add_flag, has_flag, take_flags
@@ -28,6 +12,21 @@ from plugins_builtin.endpoint_picker.options import Options, options_in
 from plugins_builtin.endpoint_picker.pod import PORTS, has_tokenizer, pod_spec, ports
 from plugins_builtin.endpoint_picker.pools import ALPHA_POOL, pool_name, served_kinds
 from plugins_builtin.endpoint_picker.template import MAIN, containers_by_path
+from plugins_builtin.routing.backends import at_revision
+from plugins_builtin.routing.conditions import not_ready, ready
+from plugins_builtin.routing.kinds import SERVICE
+from plugins_builtin.routing.names import backend_name
+from plugins_builtin.routing.objects import (
+    PREFIX,
+    Object,
+    annotate,
+    annotation,
+    app_labels,
+    digest,
+    is_written,
+    manifest,
+    stamp,
+)
 
 DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments")
 LEASE = Kind("coordination.k8s.io/v1", "Lease", "leases")

@@ -3,19 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from kthena import Condition, Context
-from plugins_builtin._routing import (
-    GATEWAY,
-    HTTP_ROUTE,
-    Object,
-    ParentReference,
-    entry_of,
-    is_stale,
-    is_written,
-    missing_crd,
-    not_ready,
-    objection,
-    ready,
-)
+from plugins_builtin.routing.conditions import entry_of, is_stale, missing_crd, not_ready, objection, ready
+from plugins_builtin.routing.config import ParentReference
+from plugins_builtin.routing.kinds import GATEWAY, HTTP_ROUTE
+from plugins_builtin.routing.objects import Object, is_written
 
 GATEWAYS_READY = "GatewaysReady"
 ROUTES_READY = "HTTPRoutesReady"

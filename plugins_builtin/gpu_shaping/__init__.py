@@ -22,9 +22,9 @@ from kthena import (
     parse_quantity,
     set_env,
 )
-from plugins_builtin._engines.flags import Engine
-from plugins_builtin._engines.layout import Layout
 from plugins_builtin._name_types import ExtendedResource, LabelValue, ObjectName, QualifiedName
+from plugins_builtin.engines.flags import Engine
+from plugins_builtin.engines.layout import Layout
 from plugins_builtin.gpu_shaping import devices, edits
 
 SERVICE = Kind("v1", "Service", "services")

@@ -4,8 +4,8 @@ import pytest
 
 from kthena import Label, container
 from kthena.testing import Rejected, check_contract, render
-from plugins_builtin._routing import child_name
 from plugins_builtin.endpoint_picker import EndpointPicker
+from plugins_builtin.routing.names import child_name
 from tests.builtin.serving_bench import (
     ALPHA_POOL,
     DEPLOYMENT,

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from kthena.testing import Rejected, check_contract, render
-from plugins_builtin._engines.shell import ScriptError, simple_commands
+from plugins_builtin.engines.shell import ScriptError, simple_commands
 from tests.support.data import FOLDER, needs_data
 from tests.support.specs import plugin, role, serving, template
 

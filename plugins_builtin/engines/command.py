@@ -7,9 +7,9 @@ from functools import lru_cache
 from typing import Any
 
 from kthena import InvalidSpecError, PodTemplate
-from plugins_builtin._engines import flags
-from plugins_builtin._engines.flags import Engine, Flags, read_flags
-from plugins_builtin._engines.shell import ScriptError, Word, simple_commands
+from plugins_builtin.engines import flags
+from plugins_builtin.engines.flags import Engine, Flags, read_flags
+from plugins_builtin.engines.shell import ScriptError, Word, simple_commands
 
 Container = dict[str, Any]
 

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 
 from kthena import InvalidSpecError, PodContext
-from plugins_builtin._engines import flags
-from plugins_builtin._engines.command import Container, EngineCommand, command_in, find_command, not_found
-from plugins_builtin._engines.flags import Engine
+from plugins_builtin.engines import flags
+from plugins_builtin.engines.command import Container, EngineCommand, command_in, find_command, not_found
+from plugins_builtin.engines.flags import Engine
 
 
 @dataclass(frozen=True)

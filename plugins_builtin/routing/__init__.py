@@ -1,0 +1,1 @@
+"""What `gateway-route`, `model-route` and `endpoint-picker` share."""

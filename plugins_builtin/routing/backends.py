@@ -1,0 +1,57 @@
+"""Which pods get requests.
+
+A *backend* is a set of serving entry pods: those of one revision, or of all of them when its revision is `None`.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from kthena import Context, Label, Plugin, Problem, ServingContext
+from plugins_builtin.routing.kinds import HTTP_ROUTE
+from plugins_builtin.routing.names import route_name
+
+# An HTTPRoute's rule and a ModelRoute's both take this many.
+MAX_BACKENDS = 16
+
+
+def selector(ctx: Context, revision: str | None, role: str | None = None) -> dict[str, str]:
+    labels = {Label.NAME: ctx.model_serving.name, Label.SERVING: "true"}
+    if revision:
+        labels[Label.SERVING_REVISION] = revision
+    if role := role or (ctx.scope.roles[0] if len(set(ctx.scope.roles)) == 1 else None):
+        labels[Label.ROLE] = role
+    return labels
+
+
+def listing_problems(plugin: Plugin, ctx: Context) -> Iterator[Problem]:
+    """What no routing plugin can do: be listed twice, or have a scope that equality selectors cannot express."""
+    if any(type(other) is type(plugin) and other is not plugin for other in ctx.plugins.values()):
+        yield Problem("", "can be listed only once")
+    roles = [role.name for role in ctx.model_serving.spec.template.roles]
+    if len(set(ctx.scope.roles)) > 1 and not all(map(ctx.scope.covers, roles)):
+        yield Problem("scope.roles", "must name one role or all of them, since a backend's selector has no 'or'")
+    if ctx.scope.target == "Worker":
+        yield Problem("scope.target", "cannot be Worker, since only entry pods get requests")
+
+
+def live_revisions(ctx: ServingContext) -> list[str]:
+    """The revisions that have a group, be it starting or terminating. A backend outlives its last request."""
+    return sorted({group.revision for group in ctx.groups})
+
+
+def serving_groups(ctx: ServingContext) -> dict[str | None, int]:
+    """By revision, in an order that moves only when the revisions do."""
+    counts = Counter(group.revision for group in ctx.groups if group.serving and not group.terminating)
+    return {revision: counts[revision] for revision in sorted(dict(counts.most_common(MAX_BACKENDS)))}
+
+
+def at_revision(ctx: ServingContext, revision: str | None) -> Context:
+    """The roles and the chain that a backend's pods were made with."""
+    return ctx.revisions.get(revision, ctx) if revision else ctx
+
+
+def routed_names(ctx: Context) -> set[str]:
+    """The backends that the HTTPRoute in the cluster refers to."""
+    route = ctx.cluster.get(HTTP_ROUTE, route_name(ctx)) if "gateway-route" in ctx.plugins else None
+    rules = (route or {}).get("spec", {}).get("rules", ())
+    return {backend["name"] for rule in rules for backend in rule.get("backendRefs", ())}

@@ -1,0 +1,48 @@
+"""Building the objects that routing plugins return."""
+
+import hashlib
+from typing import Any
+
+import orjson
+
+from kthena import Context, Kind
+
+Object = dict[str, Any]
+PREFIX = "modelserving.volcano.sh/"
+_SPEC_DIGEST = PREFIX + "spec-digest"
+
+
+def app_labels(ctx: Context, component: str) -> dict[str, str]:
+    return {
+        "app.kubernetes.io/name": ctx.model_serving.name,
+        "app.kubernetes.io/component": f"modelserving-{component}",
+        "app.kubernetes.io/part-of": "modelserving",
+    }
+
+
+def manifest(kind: Kind, name: str, labels: dict[str, str], **payload: Any) -> Object:
+    return {"apiVersion": kind.api_version, "kind": kind.kind, "metadata": {"name": name, "labels": labels}, **payload}
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(orjson.dumps(value, option=orjson.OPT_SORT_KEYS)).hexdigest()[:16]
+
+
+def annotation(obj: Object | None, key: str) -> str | None:
+    value: str | None = (obj["metadata"].get("annotations") or {}).get(key) if obj else None
+    return value
+
+
+def annotate(obj: Object, key: str, value: str) -> None:
+    obj["metadata"].setdefault("annotations", {})[key] = value
+
+
+def stamp(obj: Object, spec: Object) -> Object:
+    """Notes what was asked for, so that `is_written` need not see through the server's defaults."""
+    annotate(obj, _SPEC_DIGEST, digest(spec))
+    return obj
+
+
+def is_written(wanted: Object, live: Object) -> bool:
+    """Conditions are worked out before a pass's writes. Until those show, the live status is about an older spec."""
+    return annotation(wanted, _SPEC_DIGEST) == annotation(live, _SPEC_DIGEST)
