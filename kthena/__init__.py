@@ -10,13 +10,20 @@ from kthena.k8s.shares import percentages
 from kthena.plugins.base import ConfigModel, Grant, InvalidSpecError, Live, Plugin, Quantity, hookimpl
 from kthena.plugins.cluster import Cluster
 from kthena.plugins.contexts import Context, GroupContext, GroupState, PodContext, RoleContext, ServingContext
+from kthena.plugins.kinds import CONFIG_MAP, DEPLOYMENT, NODE, POD, SERVICE, SERVICE_ACCOUNT
 from kthena.plugins.pod_edits import container, containers, effective_requests, mount_volume, set_env
 from kthena.plugins.results import Condition, Gang, Pod
 from kthena.plugins.steering import Check, Rollout, Step
 from kthena.plugins.yaml_text import load_yaml
 
 __all__ = [
+    "CONFIG_MAP",
+    "DEPLOYMENT",
     "MODEL_SERVING",
+    "NODE",
+    "POD",
+    "SERVICE",
+    "SERVICE_ACCOUNT",
     "Check",
     "Cluster",
     "Condition",

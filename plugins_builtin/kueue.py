@@ -8,11 +8,10 @@ later is a Workload of its own. A ConfigMap that goes with the group remembers w
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from kthena import Context, Gang, GroupContext, Kind, Label, Plugin, Pod, Problem, hookimpl
+from kthena import CONFIG_MAP, Context, Gang, GroupContext, Label, Plugin, Pod, Problem, hookimpl
 from plugins_builtin._gangs import required_pods, role_gangs
 from plugins_builtin._name_types import LabelValue
 
-CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps")
 PREFIX = "kueue.x-k8s.io/"
 
 

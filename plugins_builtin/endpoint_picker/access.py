@@ -6,7 +6,7 @@ written only once both are seen to be ours.
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from kthena import Context, Grant, Kind
+from kthena import SERVICE_ACCOUNT, Context, Grant, Kind
 from plugins_builtin.endpoint_picker.options import Options
 from plugins_builtin.endpoint_picker.pools import ALPHA_POOL, POOL
 from plugins_builtin.endpoint_picker.template import account_of
@@ -14,7 +14,6 @@ from plugins_builtin.routing.names import backend_name
 from plugins_builtin.routing.objects import PREFIX, Object, annotate, app_labels, manifest
 
 _RBAC = "rbac.authorization.k8s.io"
-ACCOUNT = Kind("v1", "ServiceAccount", "serviceaccounts")
 ROLE = Kind(f"{_RBAC}/v1", "Role", "roles")
 ROLE_BINDING = Kind(f"{_RBAC}/v1", "RoleBinding", "rolebindings")
 CLUSTER_BINDING = Kind(f"{_RBAC}/v1", "ClusterRoleBinding", "clusterrolebindings", namespaced=False)
@@ -63,7 +62,7 @@ def _model_account(ctx: Context) -> str | None:
 
 def model_secrets(ctx: Context) -> list[str]:
     """The Secrets that the model pods' account lists."""
-    source = ctx.cluster.get(ACCOUNT, _model_account(ctx) or "default") or {}
+    source = ctx.cluster.get(SERVICE_ACCOUNT, _model_account(ctx) or "default") or {}
     return [each["name"] for each in source.get("secrets") or () if each.get("name")]
 
 
@@ -71,7 +70,7 @@ def picker_access(options: Options, ctx: Context, leases: Sequence[str]) -> Iter
     labels, name, settings = app_labels(ctx, COMPONENT), picker_account(options, ctx), options.settings
     if name == own_picker_account(ctx):
         named = _model_account(ctx)
-        source = ctx.cluster.get(ACCOUNT, named or "default") or {}
+        source = ctx.cluster.get(SERVICE_ACCOUNT, named or "default") or {}
         account = _account(name, labels, source)
         if named and source and settings.copy_account_annotations:
             for key, value in (source["metadata"].get("annotations") or {}).items():
@@ -98,7 +97,7 @@ def picker_access(options: Options, ctx: Context, leases: Sequence[str]) -> Iter
 
 def is_ours(ctx: Context, account: str) -> bool | None:
     """`None` while there is no such account."""
-    if (found := ctx.cluster.get(ACCOUNT, account)) is None:
+    if (found := ctx.cluster.get(SERVICE_ACCOUNT, account)) is None:
         return None
     return any(each["uid"] == ctx.model_serving.metadata.uid for each in found["metadata"].get("ownerReferences", ()))
 
@@ -111,7 +110,7 @@ def sidecar_access(options: Options, ctx: Context, accounts: Sequence[str]) -> I
     """`accounts` are those that decode pods run as."""
     labels, role = app_labels(ctx, _SIDECAR_COMPONENT), sidecar_role(ctx)
     if own_sidecar_account(ctx) in accounts:
-        yield _account(own_sidecar_account(ctx), labels, ctx.cluster.get(ACCOUNT, "default") or {})
+        yield _account(own_sidecar_account(ctx), labels, ctx.cluster.get(SERVICE_ACCOUNT, "default") or {})
     yield manifest(ROLE, role, labels, rules=_reading(_SIDECAR_READS))
     bound = [account for account in accounts if _is_bindable(options, ctx, account)]
     if bound and ctx.cluster.get(ROLE, role):
@@ -121,7 +120,7 @@ def sidecar_access(options: Options, ctx: Context, accounts: Sequence[str]) -> I
 
 def _account(name: str, labels: dict[str, str], source: Object) -> Object:
     inherited = {key: source[key] for key in ("secrets", "imagePullSecrets") if source.get(key)}
-    return manifest(ACCOUNT, name, labels, **inherited)
+    return manifest(SERVICE_ACCOUNT, name, labels, **inherited)
 
 
 def _reading(resources: Mapping[str, tuple[str, ...]]) -> list[Object]:
@@ -132,5 +131,5 @@ def _binding(ctx: Context, kind: str, role: str, accounts: Iterable[str]) -> Obj
     namespace = ctx.model_serving.namespace
     return {
         "roleRef": {"apiGroup": _RBAC, "kind": kind, "name": role},
-        "subjects": [{"kind": ACCOUNT.kind, "name": account, "namespace": namespace} for account in accounts],
+        "subjects": [{"kind": SERVICE_ACCOUNT.kind, "name": account, "namespace": namespace} for account in accounts],
     }

@@ -1,8 +1,21 @@
 from collections.abc import Iterator
 
-from kthena import Check, Condition, Context, Pod, PodContext, Problem, ServingContext, hookimpl
+from kthena import (
+    CONFIG_MAP,
+    DEPLOYMENT,
+    SERVICE,
+    SERVICE_ACCOUNT,
+    Check,
+    Condition,
+    Context,
+    Pod,
+    PodContext,
+    Problem,
+    ServingContext,
+    hookimpl,
+)
 from plugins_builtin.endpoint_picker import access, model_pods
-from plugins_builtin.endpoint_picker.access import ACCOUNT, CLUSTER_BINDING, ROLE, ROLE_BINDING
+from plugins_builtin.endpoint_picker.access import CLUSTER_BINDING, ROLE, ROLE_BINDING
 from plugins_builtin.endpoint_picker.flags import has_flag
 from plugins_builtin.endpoint_picker.options import Options, PickerSettings, Sidecar, options_in, route_port
 from plugins_builtin.endpoint_picker.pod import pod_spec, ports
@@ -15,10 +28,9 @@ from plugins_builtin.endpoint_picker.pools import (
     pool_name,
     served_kinds,
 )
-from plugins_builtin.endpoint_picker.scheduling import CONFIG_MAP, ConfigNotFoundError
+from plugins_builtin.endpoint_picker.scheduling import ConfigNotFoundError
 from plugins_builtin.endpoint_picker.template import MAIN, account_of, containers_by_path
 from plugins_builtin.endpoint_picker.workload import (
-    DEPLOYMENT,
     LEASE,
     PICKER_READY,
     Picker,
@@ -35,15 +47,14 @@ from plugins_builtin.routing.backends import (
     serving_groups,
 )
 from plugins_builtin.routing.conditions import missing_crd, not_ready, ready, stopped, worst
-from plugins_builtin.routing.kinds import SERVICE
 from plugins_builtin.routing.objects import Object, app_labels
 
 
 class EndpointPicker(Options):
     """Runs llm-d's endpoint picker and its InferencePool, with which a gateway chooses a pod for each request."""
 
-    reads = (ACCOUNT, CONFIG_MAP, POOL, ALPHA_POOL)
-    writes = (ACCOUNT, ROLE, ROLE_BINDING, CLUSTER_BINDING, LEASE, DEPLOYMENT, SERVICE, POOL, ALPHA_POOL)
+    reads = (SERVICE_ACCOUNT, CONFIG_MAP, POOL, ALPHA_POOL)
+    writes = (SERVICE_ACCOUNT, ROLE, ROLE_BINDING, CLUSTER_BINDING, LEASE, DEPLOYMENT, SERVICE, POOL, ALPHA_POOL)
     grants = access.GRANTS
     routes_traffic = True
 
@@ -177,7 +188,7 @@ class EndpointPicker(Options):
 
     def _picker_condition(self, ctx: ServingContext, pickers: list[Picker]) -> Condition:
         account = access.picker_account(self, ctx)
-        if account != access.own_picker_account(ctx) and ctx.cluster.get(ACCOUNT, account) is None:
+        if account != access.own_picker_account(ctx) and ctx.cluster.get(SERVICE_ACCOUNT, account) is None:
             return not_ready(PICKER_READY, "ServiceAccountNotFound", f"ServiceAccount {account} does not exist")
         if self._account_is_taken(ctx):
             return not_ready(PICKER_READY, "NameTaken", f"ServiceAccount {account} is not this ModelServing's")

@@ -7,11 +7,10 @@ from typing import Any
 
 import yaml
 
-from kthena import Context, InvalidSpecError, Kind, load_yaml
+from kthena import CONFIG_MAP, Context, InvalidSpecError, load_yaml
 from plugins_builtin.endpoint_picker.options import ConfigMapKey, PickerConfig
 from plugins_builtin.routing.objects import Object
 
-CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps")
 TOKENIZER_SOCKET = "/tmp/tokenizer/tokenizer-uds.socket"
 TOKENIZER_MODEL = "base"
 # Only ConfigMaps that the operator named for sharing can be read from the controller's namespace.

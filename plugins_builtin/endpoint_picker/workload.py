@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from kthena import Condition, Kind, ServingContext, container, find_condition
+from kthena import DEPLOYMENT, SERVICE, Condition, Kind, ServingContext, container, find_condition
 from plugins_builtin.endpoint_picker import scheduling
 from plugins_builtin.endpoint_picker.access import COMPONENT, model_secrets, picker_account
 from plugins_builtin.endpoint_picker.flags import add_flag, has_flag, take_flags
@@ -14,7 +14,6 @@ from plugins_builtin.endpoint_picker.pools import ALPHA_POOL, pool_name, served_
 from plugins_builtin.endpoint_picker.template import MAIN, containers_by_path
 from plugins_builtin.routing.backends import at_revision
 from plugins_builtin.routing.conditions import not_ready, ready
-from plugins_builtin.routing.kinds import SERVICE
 from plugins_builtin.routing.names import backend_name
 from plugins_builtin.routing.objects import (
     PREFIX,
@@ -28,7 +27,6 @@ from plugins_builtin.routing.objects import (
     stamp,
 )
 
-DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments")
 LEASE = Kind("coordination.k8s.io/v1", "Lease", "leases")
 PICKER_READY = "SchedulerWorkloadReady"
 

@@ -1,12 +1,12 @@
 """Where the route sends requests now, and in what shares."""
 
-from kthena import Kind, ServingContext, percentages
+from kthena import SERVICE, Kind, ServingContext, percentages
 from plugins_builtin.endpoint_picker.options import Options
 from plugins_builtin.endpoint_picker.pools import ALPHA_POOL, POOL, pool_name, served_kinds
 from plugins_builtin.endpoint_picker.workload import is_available
 from plugins_builtin.gateway_route.health import refuses_backend_kind
 from plugins_builtin.routing.backends import live_revisions, routed_names, serving_groups
-from plugins_builtin.routing.kinds import HTTP_ROUTE, SERVICE
+from plugins_builtin.routing.kinds import HTTP_ROUTE
 from plugins_builtin.routing.names import backend_name, route_name
 from plugins_builtin.routing.objects import PREFIX, Object, annotation
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from kthena import Condition, ConfigModel, Context, Live, Plugin, Problem, ServingContext, hookimpl
+from kthena import SERVICE, Condition, ConfigModel, Context, Live, Plugin, Problem, ServingContext, hookimpl
 from plugins_builtin.endpoint_picker.options import options_in
 from plugins_builtin.endpoint_picker.pools import pool_name
 from plugins_builtin.gateway_route import backends, health
@@ -13,7 +13,7 @@ from plugins_builtin.gateway_route.backends import backend, service_name
 from plugins_builtin.routing.backends import at_revision, listing_problems, live_revisions, selector
 from plugins_builtin.routing.conditions import stopped
 from plugins_builtin.routing.config import DEFAULT_PORT, DNS_NAME, ParentReference, Port
-from plugins_builtin.routing.kinds import GATEWAY, HTTP_ROUTE, SERVICE
+from plugins_builtin.routing.kinds import GATEWAY, HTTP_ROUTE
 from plugins_builtin.routing.names import route_name
 from plugins_builtin.routing.objects import Object, annotate, app_labels, manifest, stamp
 

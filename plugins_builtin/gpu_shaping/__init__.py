@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from kthena import (
+    SERVICE,
     ConfigModel,
     Context,
     InvalidSpecError,
@@ -26,8 +27,6 @@ from plugins_builtin._name_types import ExtendedResource, LabelValue, ObjectName
 from plugins_builtin.engines.flags import Engine
 from plugins_builtin.engines.layout import Layout
 from plugins_builtin.gpu_shaping import devices, edits
-
-SERVICE = Kind("v1", "Service", "services")
 
 
 def _count_or_auto(value: object) -> object:

@@ -2,9 +2,9 @@ from collections.abc import Iterator, Sequence
 
 from pydantic import Field
 
-from kthena import Condition, Context, InvalidSpecError, Plugin, PluginEntry, ServingContext, hookimpl
+from kthena import CONFIG_MAP, Condition, Context, InvalidSpecError, Plugin, PluginEntry, ServingContext, hookimpl
 from plugins_builtin.preset.merging import combine
-from plugins_builtin.preset.reading import CONFIG_MAP, NotFoundError, read_preset
+from plugins_builtin.preset.reading import NotFoundError, read_preset
 
 CONDITION = "PresetsCombined"
 

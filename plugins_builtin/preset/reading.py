@@ -5,9 +5,8 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
-from kthena import ConfigModel, Context, InvalidSpecError, Kind, PluginEntry, load_yaml
+from kthena import CONFIG_MAP, ConfigModel, Context, InvalidSpecError, PluginEntry, load_yaml
 
-CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps")
 KEY = "plugins"
 
 

@@ -1,9 +1,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from kthena import ConfigModel, GroupContext, Kind, Plugin, Pod, effective_requests, hookimpl
-
-POD = Kind("v1", "Pod", "pods")
+from kthena import POD, ConfigModel, GroupContext, Plugin, Pod, effective_requests, hookimpl
 
 
 class FreeNodesFirst(Plugin):
