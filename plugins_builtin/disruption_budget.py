@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from kthena import Condition, Context, Kind, Label, Plugin, Problem, ServingContext, hookimpl
+from kthena import Condition, Context, Kind, Label, Plugin, ServingContext, hookimpl
 
 BUDGET = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")
 
@@ -26,16 +26,12 @@ class DisruptionBudget(Plugin):
     """Keeps node drains from taking down more groups at once than allowed."""
 
     writes = (BUDGET,)
+    takes_no_scope = "a group needs all its pods, so the budget covers them all"
 
     max_unavailable: Annotated[int | str, BeforeValidator(_count_or_percent)] = 1
     """Groups that evictions may leave down at once. A percentage rounds down. One group always stays."""
     unhealthy_pod_eviction_policy: Literal["IfHealthyBudget", "AlwaysAllow"] = "IfHealthyBudget"
     """`AlwaysAllow` lets a drain evict a pod that is running but not ready even when the budget is spent."""
-
-    @hookimpl
-    def validate_spec(self, ctx: Context) -> Iterator[Problem]:
-        if ctx.scope.roles or ctx.scope.target not in (None, "All"):
-            yield Problem("scope", "cannot be set: a group needs all its pods, so the budget covers them all")
 
     @hookimpl
     def serving_companions(self, ctx: ServingContext) -> Iterator[dict[str, Any]]:

@@ -6,9 +6,9 @@ later is a Workload of its own. A ConfigMap that goes with the group remembers w
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from kthena import CONFIG_MAP, Context, Gang, GroupContext, Label, Plugin, Pod, Problem, hookimpl
+from kthena import CONFIG_MAP, Gang, GroupContext, Label, Plugin, Pod, hookimpl
 from plugins_builtin._gangs import required_pods, role_gangs
 from plugins_builtin._name_types import LabelValue
 
@@ -19,16 +19,12 @@ class Kueue(Plugin):
     """Has Kueue admit each group as a whole, against a LocalQueue's quota."""
 
     writes = (CONFIG_MAP,)
+    takes_no_target = "an entry pod and its workers are admitted together"
 
     queue: LabelValue
     """The LocalQueue, in the ModelServing's namespace."""
     priority_class: LabelValue | None = None
     """A WorkloadPriorityClass. Without one, Kueue goes by the pods' own priority."""
-
-    @hookimpl
-    def validate_spec(self, ctx: Context) -> Iterator[Problem]:
-        if ctx.scope.target not in (None, "All"):
-            yield Problem("scope.target", "cannot be set: an entry pod and its workers are admitted together")
 
     @hookimpl
     def podgroup_strategy(self, pods: Sequence[Pod], ctx: GroupContext) -> Gang:

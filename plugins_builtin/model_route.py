@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, StrictInt
 
 from kthena import Condition, ConfigModel, Context, Kind, Label, Live, Problem, ServingContext, hookimpl, percentages
-from plugins_builtin.routing.backends import at_revision, listing_problems, live_revisions, selector, serving_groups
+from plugins_builtin.routing.backends import at_revision, live_revisions, scope_problems, selector, serving_groups
 from plugins_builtin.routing.conditions import missing_crd, not_ready, ready, stopped
 from plugins_builtin.routing.config import DEFAULT_PORT, ParentReference, Port
 from plugins_builtin.routing.names import backend_name
@@ -45,6 +45,7 @@ class ModelRoute(SplitsRoles):
 
     writes = (MODEL_ROUTE, MODEL_SERVER)
     routes_traffic = True
+    listed_once = True
 
     model_name: Live[ModelName | None] = None
     """What clients put in a request's `model`. The ModelServing's name when unset."""
@@ -69,7 +70,7 @@ class ModelRoute(SplitsRoles):
 
     @hookimpl
     def validate_spec(self, ctx: Context) -> Iterator[Problem]:
-        yield from listing_problems(self, ctx)
+        yield from scope_problems(ctx)
         yield from self.split_problems(ctx)
 
     @hookimpl

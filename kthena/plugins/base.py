@@ -75,6 +75,14 @@ class Plugin(ConfigModel):
     """Rights that its companions hand to others. The controller's own RBAC includes them."""
     routes_traffic: ClassVar[bool] = False
     """Asks the core to keep `Label.SERVING` on the entry pods that should get requests."""
+    listed_once: ClassVar[bool | str] = False
+    """Refuses a second, different entry for this plugin. Here and below, text in place of `True` tells the user why."""
+    takes_no_scope: ClassVar[bool | str] = False
+    """Refuses an entry that sets `scope.roles` or `scope.target`."""
+    takes_no_roles: ClassVar[bool | str] = False
+    """Refuses an entry that sets `scope.roles`."""
+    takes_no_target: ClassVar[bool | str] = False
+    """Refuses an entry whose `scope.target` is not `All`."""
 
     _settings: Any = PrivateAttr(default=None)
 

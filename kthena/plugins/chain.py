@@ -74,8 +74,34 @@ class Chain:
 
     def implementing(self, hook: str) -> tuple[PluginInstance, ...]:
         if hook not in self._implementing:
-            self._implementing[hook] = tuple(instance for instance in self.instances if instance.implements(hook))
+            self._implementing[hook] = tuple(instance for instance in self._running if instance.implements(hook))
         return self._implementing[hook]
+
+    @cached_property
+    def _running(self) -> tuple[PluginInstance, ...]:
+        """Without exact repeats of an entry whose plugin is `listed_once`."""
+        running: list[PluginInstance] = []
+        for instance in self.instances:
+            if not (instance.plugin and instance.plugin.listed_once and instance in running):
+                running.append(instance)
+        return tuple(running)
+
+    def listing_problems(self) -> Iterator[tuple[PluginInstance, Problem]]:
+        """The entries that go against what their plugin declares. Paths start inside the entry."""
+        for instance in self._running:
+            plugin, scope = instance.plugin, instance.scope
+            assert plugin is not None
+            has_target = (scope.target or "All") != "All"
+            for declared, is_broken, path, rule in (
+                (plugin.takes_no_scope, scope.roles or has_target, "scope", "cannot be set"),
+                (plugin.takes_no_roles, scope.roles, "scope.roles", "must be unset"),
+                (plugin.takes_no_target, has_target, "scope.target", "cannot be set"),
+            ):
+                if declared and is_broken:
+                    why = f"{instance.name} takes no {path}" if declared is True else declared
+                    yield instance, Problem(path, f"{rule}: {why}")
+            if (declared := plugin.listed_once) and plugin is not self.plugins[instance.name]:
+                yield instance, Problem("", "can be listed only once" if declared is True else declared)
 
     @cached_property
     def reads(self) -> frozenset[Kind]:
@@ -192,7 +218,7 @@ class Chain:
         manager = pluggy.PluginManager(PROJECT)
         manager.add_hookspecs(hookspecs)
         # pluggy calls the last registered first.
-        for position, instance in reversed(list(enumerate(self.instances))):
+        for position, instance in reversed(list(enumerate(self._running))):
             guarded = {hook: self._guarded(instance, hook) for hook in WRAPPABLE_HOOKS if instance.implements(hook)}
             if guarded:
                 manager.register(SimpleNamespace(**guarded), name=f"{position}:{instance.name}")

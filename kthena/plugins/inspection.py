@@ -68,13 +68,25 @@ def faults(plugin: object) -> list[str]:
     found += [f"{each.hook} {fault}" for each in implemented for fault in _implementation_faults(each)]
     hooks = [each.hook for each in implemented]
     found += [f"{hook} is implemented twice" for hook in sorted(set(hooks)) if hooks.count(hook) > 1]
+    found += _declaration_faults(plugin)
+    settings: object = settings_model(plugin)
+    if not (isinstance(settings, type) and issubclass(settings, BaseModel)):
+        found.append("Settings must be a subclass of kthena.ConfigModel")
+    return found
+
+
+def _declaration_faults(plugin: type[Plugin]) -> list[str]:
+    found = []
     for declaration, item_type in (("reads", Kind), ("writes", Kind), ("replaceable", Kind), ("grants", Grant)):
         items = getattr(plugin, declaration, None)
         if not (isinstance(items, tuple) and all(isinstance(item, item_type) for item in items)):
             found.append(f"{declaration} must be a class-level tuple of kthena.{item_type.__name__}")
-    settings: object = settings_model(plugin)
-    if not (isinstance(settings, type) and issubclass(settings, BaseModel)):
-        found.append("Settings must be a subclass of kthena.ConfigModel")
+    if not found:
+        unwritten = [kind for kind in plugin.replaceable if kind not in plugin.writes]
+        found += [f"replaceable has {kind.resource}, which is not in writes" for kind in unwritten]
+    for declaration in ("listed_once", "takes_no_scope", "takes_no_roles", "takes_no_target"):
+        if not isinstance(getattr(plugin, declaration, None), bool | str):
+            found.append(f"{declaration} must be a class-level bool, or a str that gives the reason")
     return found
 
 

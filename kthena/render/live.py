@@ -62,6 +62,8 @@ def read_live(raw: Object, builder: ChainBuilder, cluster: Cluster, *, admitting
 
 
 def _ask_plugins(live: LiveSpec, listed: ListedChain, cluster: Cluster) -> None:
+    for instance, problem in live.chain.listing_problems():
+        live.problems.append(Problem(f"{listed.paths[instance]}.{problem.path}".rstrip("."), problem.message))
     for instance, found in live.chain.validate_spec(live.context(cluster)):
         path = listed.paths[instance]
         if isinstance(found, HookError):

@@ -15,6 +15,8 @@ class Autoscaler(Plugin):
     """Scales the number of groups with a HorizontalPodAutoscaler or a KEDA ScaledObject."""
 
     writes = (HPA, SCALED_OBJECT)
+    listed_once = "a second autoscaler would fight the first; give one of them all the metrics"
+    takes_no_scope = "the autoscaler scales whole groups"
 
     min_replicas: Count = 1
     """The fewest groups."""
@@ -50,11 +52,7 @@ class Autoscaler(Plugin):
         return self
 
     @hookimpl
-    def validate_spec(self, ctx: Context) -> Iterator[Problem]:
-        if ctx.scope.roles or (ctx.scope.target or "All") != "All":
-            yield Problem("scope", "the autoscaler scales whole groups, so it takes no scope")
-        if self not in ctx.plugins.values():
-            yield Problem("", "a second autoscaler would fight the first; give one of them all the metrics")
+    def validate_spec(self) -> Iterator[Problem]:
         for index, trigger in enumerate(self.keda.triggers if self.keda else ()):
             reference = trigger.authentication_ref
             # KEDA would send these cluster-wide credentials to whatever address the trigger names.

@@ -40,9 +40,9 @@ from plugins_builtin.endpoint_picker.workload import (
 )
 from plugins_builtin.routing.backends import (
     at_revision,
-    listing_problems,
     live_revisions,
     routed_names,
+    scope_problems,
     selector,
     serving_groups,
 )
@@ -55,15 +55,18 @@ class EndpointPicker(Options):
 
     reads = (SERVICE_ACCOUNT, CONFIG_MAP, POOL, ALPHA_POOL)
     writes = (SERVICE_ACCOUNT, ROLE, ROLE_BINDING, CLUSTER_BINDING, LEASE, DEPLOYMENT, SERVICE, POOL, ALPHA_POOL)
+    # Not the Deployment or the accounts: making one again would stop a picker, or void the tokens of running pods.
+    replaceable = (SERVICE, ROLE_BINDING, CLUSTER_BINDING)
     grants = access.GRANTS
     routes_traffic = True
+    listed_once = True
 
     class Settings(PickerSettings):
         pass
 
     @hookimpl
     def validate_spec(self, ctx: Context) -> Iterator[Problem]:
-        yield from listing_problems(self, ctx)
+        yield from scope_problems(ctx)
         yield from self.split_problems(ctx)
         yield from model_pods.decode_problems(self, ctx)
         yield from self._port_problems(ctx)

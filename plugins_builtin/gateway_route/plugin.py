@@ -10,7 +10,7 @@ from plugins_builtin.endpoint_picker.options import options_in
 from plugins_builtin.endpoint_picker.pools import pool_name
 from plugins_builtin.gateway_route import backends, health
 from plugins_builtin.gateway_route.backends import backend, service_name
-from plugins_builtin.routing.backends import at_revision, listing_problems, live_revisions, selector
+from plugins_builtin.routing.backends import at_revision, live_revisions, scope_problems, selector
 from plugins_builtin.routing.conditions import stopped
 from plugins_builtin.routing.config import DEFAULT_PORT, DNS_NAME, ParentReference, Port
 from plugins_builtin.routing.kinds import GATEWAY, HTTP_ROUTE
@@ -43,7 +43,9 @@ class GatewayRoute(Plugin):
 
     reads = (GATEWAY,)
     writes = (HTTP_ROUTE, SERVICE)
+    replaceable = (SERVICE,)
     routes_traffic = True
+    listed_once = True
 
     gateways: Live[Annotated[list[ParentReference], Field(max_length=32)]] = []
     """The route's parents. When empty, the operator's `defaultGateways`."""
@@ -64,7 +66,7 @@ class GatewayRoute(Plugin):
 
     @hookimpl
     def validate_spec(self, ctx: Context) -> Iterator[Problem]:
-        yield from listing_problems(self, ctx)
+        yield from scope_problems(ctx)
         if not self._parents:
             yield Problem("config.gateways", "is required, since the operator has set no defaultGateways")
         identities = [health.identity(ctx, parent.to_json()) for parent in self.gateways]

@@ -60,6 +60,7 @@ class GpuShaping(Plugin):
     """Gives the engine container its accelerators and what goes with them. It keeps what the template sets."""
 
     writes = (SERVICE,)
+    replaceable = (SERVICE,)
 
     count: Annotated[int | Literal["auto"], BeforeValidator(_count_or_auto)] = 1
     """GPUs for each pod, or `auto` to work that out from the engine's parallelism flags and the role's size."""

@@ -13,19 +13,20 @@ class Preset(Plugin):
     """Stands for a chain that is kept in a ConfigMap. Later entries for the same plugins merge over it."""
 
     reads = (CONFIG_MAP,)
+    takes_no_scope = "a preset takes no scope; give scopes to the entries in it, or to those after it"
 
     name: str = Field(pattern="^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", max_length=253)
     """The ConfigMap, in the ModelServing's namespace or else the controller's."""
 
     @hookimpl
     def expand_chain(self, rest: Sequence[PluginEntry], ctx: Context) -> list[PluginEntry]:
-        _, entries = self._read(ctx)
+        _, entries = read_preset(self.name, ctx)
         return combine(entries, rest, [role.name for role in ctx.model_serving.spec.template.roles])
 
     @hookimpl
     def status_conditions(self, ctx: ServingContext) -> Iterator[Condition]:
         try:
-            place, entries = self._read(ctx)
+            place, entries = read_preset(self.name, ctx)
         except InvalidSpecError as error:
             reason = "ConfigNotFound" if isinstance(error, NotFoundError) else "CombineBaseError"
             yield Condition(CONDITION, False, "Stopped" if ctx.stopped else reason, str(error), "Ready")
@@ -37,8 +38,3 @@ class Preset(Plugin):
             yield Condition(CONDITION, False, "Stopped" if ctx.stopped else "CombineBaseError", message)
         else:
             yield Condition(CONDITION, True, "Combined", place, "Ready")
-
-    def _read(self, ctx: Context) -> tuple[str, tuple[PluginEntry, ...]]:
-        if ctx.scope.roles or (ctx.scope.target or "All") != "All":
-            raise InvalidSpecError("a preset takes no scope; give scopes to the entries in it, or to those after it")
-        return read_preset(self.name, ctx)

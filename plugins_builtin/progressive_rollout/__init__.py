@@ -10,6 +10,9 @@ from plugins_builtin.progressive_rollout.pilot import Pilot
 class ProgressiveRollout(Config, Plugin):
     """Moves groups and traffic to a new revision in stages, and rolls back when a stage fails."""
 
+    listed_once = True
+    takes_no_roles = "progressive-rollout moves whole groups"
+
     @hookimpl
     def validate_spec(self, ctx: Context) -> Iterator[Problem]:
         spec = ctx.model_serving.spec
@@ -18,10 +21,6 @@ class ProgressiveRollout(Config, Plugin):
                 "spec.rolloutStrategy.type",
                 "progressive-rollout moves whole groups, so it cannot be used with RoleRollingUpdate",
             )
-        if ctx.scope.roles:
-            yield Problem("scope.roles", "must be unset, since progressive-rollout moves whole groups")
-        if any(isinstance(other, ProgressiveRollout) and other is not self for other in ctx.plugins.values()):
-            yield Problem("", "can be listed only once")
 
     @hookimpl
     def steer_rollout(self, rollout: Rollout, ctx: ServingContext) -> Step:

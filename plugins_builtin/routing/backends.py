@@ -6,7 +6,7 @@ A *backend* is a set of serving entry pods: those of one revision, or of all of 
 from collections import Counter
 from collections.abc import Iterator
 
-from kthena import Context, Label, Plugin, Problem, ServingContext
+from kthena import Context, Label, Problem, ServingContext
 from plugins_builtin.routing.kinds import HTTP_ROUTE
 from plugins_builtin.routing.names import route_name
 
@@ -23,10 +23,8 @@ def selector(ctx: Context, revision: str | None, role: str | None = None) -> dic
     return labels
 
 
-def listing_problems(plugin: Plugin, ctx: Context) -> Iterator[Problem]:
-    """What no routing plugin can do: be listed twice, or have a scope that equality selectors cannot express."""
-    if any(type(other) is type(plugin) and other is not plugin for other in ctx.plugins.values()):
-        yield Problem("", "can be listed only once")
+def scope_problems(ctx: Context) -> Iterator[Problem]:
+    """The scopes that `selector` cannot express."""
     roles = [role.name for role in ctx.model_serving.spec.template.roles]
     if len(set(ctx.scope.roles)) > 1 and not all(map(ctx.scope.covers, roles)):
         yield Problem("scope.roles", "must name one role or all of them, since a backend's selector has no 'or'")
