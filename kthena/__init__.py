@@ -13,6 +13,7 @@ from kthena.plugins.contexts import Context, GroupContext, GroupState, PodContex
 from kthena.plugins.kinds import CONFIG_MAP, DEPLOYMENT, NODE, POD, SERVICE, SERVICE_ACCOUNT
 from kthena.plugins.pod_edits import container, containers, effective_requests, mount_volume, set_env
 from kthena.plugins.results import Condition, Gang, Pod
+from kthena.plugins.stamps import stamp
 from kthena.plugins.steering import Check, Rollout, Step
 from kthena.plugins.yaml_text import load_yaml
 
@@ -62,4 +63,5 @@ __all__ = [
     "parse_quantity",
     "percentages",
     "set_env",
+    "stamp",
 ]

@@ -11,6 +11,7 @@ from kthena.api.problems import UserError
 from kthena.k8s.kinds import CRD, Kind
 from kthena.k8s.objects import Object, clone
 from kthena.plugins.base import Plugin
+from kthena.plugins.stamps import stamp_of
 
 ANY_SCHEMA: Object = {"x-kubernetes-preserve-unknown-fields": True}
 
@@ -88,6 +89,23 @@ class Cluster:
             keeps_unknown = node.get("x-kubernetes-preserve-unknown-fields")
             node = node.get("properties", {}).get(key, ANY_SCHEMA if keeps_unknown else None)
         return node is not None
+
+    def is_applied(self, obj: Object) -> bool:
+        """Whether the cluster has this companion as it was stamped, and is not deleting it.
+
+        Hooks run before the writes of their pass. While this is false, the live status is about an older version.
+        """
+        what, identity = f"{obj['kind']} {obj['metadata']['name']!r}", (obj["apiVersion"], obj["kind"])
+        writes = self._plugin.writes if self._plugin else ()
+        kind = next((each for each in writes if (each.api_version, each.kind) == identity), None)
+        if kind is None:
+            raise UnreadableError(f"cannot tell whether {what} is applied: its kind is not in the plugin's `writes`")
+        if stamp_of(obj) is None:
+            raise UserError(
+                f"cannot tell whether {what} is applied: pass it through kthena.stamp, here and as a companion"
+            )
+        live = self.get(kind, obj["metadata"]["name"])
+        return live is not None and "deletionTimestamp" not in live["metadata"] and stamp_of(live) == stamp_of(obj)
 
     def _note(self, kind: Kind, namespace: str | None = None, name: str | None = None, *, schema: bool = False) -> Read:
         reads, writes = (self._plugin.reads, self._plugin.writes) if self._plugin else ((), ())

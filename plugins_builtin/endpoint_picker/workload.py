@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from kthena import DEPLOYMENT, SERVICE, Condition, Kind, ServingContext, container, find_condition
+from kthena import DEPLOYMENT, SERVICE, Condition, Kind, ServingContext, container, find_condition, stamp
 from plugins_builtin.endpoint_picker import scheduling
 from plugins_builtin.endpoint_picker.access import COMPONENT, model_secrets, picker_account
 from plugins_builtin.endpoint_picker.flags import add_flag, has_flag, take_flags
@@ -15,17 +15,7 @@ from plugins_builtin.endpoint_picker.template import MAIN, containers_by_path
 from plugins_builtin.routing.backends import at_revision
 from plugins_builtin.routing.conditions import not_ready, ready
 from plugins_builtin.routing.names import backend_name
-from plugins_builtin.routing.objects import (
-    PREFIX,
-    Object,
-    annotate,
-    annotation,
-    app_labels,
-    digest,
-    is_written,
-    manifest,
-    stamp,
-)
+from plugins_builtin.routing.objects import PREFIX, Object, annotate, annotation, app_labels, digest, manifest
 
 LEASE = Kind("coordination.k8s.io/v1", "Lease", "leases")
 PICKER_READY = "SchedulerWorkloadReady"
@@ -73,7 +63,7 @@ class Picker:
 
     @cached_property
     def replicas(self) -> int:
-        # The live count is written back as it is. Left out, it would drop to 1 when the author unsets it.
+        # With no count configured, repeat the live one: dropping the field would reset the Deployment to 1.
         if self.options.replicas is None:
             return int(self.live["spec"].get("replicas", 1)) if self.live else 1
         return self.options.replicas
@@ -129,7 +119,7 @@ class Picker:
         config = self._config(main, deployment)
         self._add_flags(main)
         add_flag(main, *config)
-        return stamp(deployment, spec | {"replicas": options.replicas})
+        return stamp(deployment, ignoring=["replicas"] if options.replicas is None else [])
 
     def _add_flags(self, main: Object) -> None:
         numbers = ports(self.options)
@@ -156,9 +146,9 @@ class Picker:
         return flag, value
 
     def _default_config(self, image: str, deployment: Object) -> str:
-        """The default that the picker already runs, so that a new release of the plugin does not restart it.
+        """The default config. A running picker keeps its own, so that a new release of the plugin does not restart it.
 
-        The annotation vouches for that text: it was our default for this image and these roles, and is unedited.
+        The annotation is a digest of the image, the role split and the text. If any of them changed, start afresh.
         """
         own = at_revision(self.ctx, self.revision)
         split = (options_in(own) or self.options).split(own.model_serving) is not None
@@ -175,7 +165,7 @@ class Picker:
 
     def condition(self) -> Condition:
         wanted, live, what = self._deployment(), self.live, f"Deployment {self.name}"
-        if live is None or not is_written(wanted, live) or _is_behind(live):
+        if live is None or not self.ctx.cluster.is_applied(wanted) or _is_behind(live):
             return not_ready(PICKER_READY, "Progressing", f"{what} is being {'updated' if live else 'created'}")
         # Standbys never turn ready, so the Deployment's own verdict is no good above one replica.
         if _available_replicas(live):

@@ -6,7 +6,7 @@ from kthena import Condition, Context
 from plugins_builtin.routing.conditions import entry_of, is_stale, missing_crd, not_ready, objection, ready
 from plugins_builtin.routing.config import ParentReference
 from plugins_builtin.routing.kinds import GATEWAY, HTTP_ROUTE
-from plugins_builtin.routing.objects import Object, is_written
+from plugins_builtin.routing.objects import Object
 
 GATEWAYS_READY = "GatewaysReady"
 ROUTES_READY = "HTTPRoutesReady"
@@ -32,7 +32,7 @@ def route_condition(ctx: Context, wanted: Object) -> Condition:
         return missing_crd(ROUTES_READY, HTTP_ROUTE)
     name = wanted["metadata"]["name"]
     live = ctx.cluster.get(HTTP_ROUTE, name)
-    if live is None or not is_written(wanted, live):
+    if live is None or not ctx.cluster.is_applied(wanted):
         why: str | None = f"it is being {'updated' if live else 'created'}"
     else:
         why = next(_objections(ctx, live), None)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from kthena import SERVICE, Condition, ConfigModel, Context, Live, Plugin, Problem, ServingContext, hookimpl
+from kthena import SERVICE, Condition, ConfigModel, Context, Live, Plugin, Problem, ServingContext, hookimpl, stamp
 from plugins_builtin.endpoint_picker.options import options_in
 from plugins_builtin.endpoint_picker.pools import pool_name
 from plugins_builtin.gateway_route import backends, health
@@ -15,7 +15,7 @@ from plugins_builtin.routing.conditions import stopped
 from plugins_builtin.routing.config import DEFAULT_PORT, DNS_NAME, ParentReference, Port
 from plugins_builtin.routing.kinds import GATEWAY, HTTP_ROUTE
 from plugins_builtin.routing.names import route_name
-from plugins_builtin.routing.objects import Object, annotate, app_labels, manifest, stamp
+from plugins_builtin.routing.objects import Object, annotate, app_labels, manifest
 
 # The picker reads the model and the prompt from the body, and understands only these.
 _PICKED_PATHS = ("/v1/completions", "/v1/chat/completions", "/v1/responses")
@@ -117,7 +117,7 @@ class GatewayRoute(Plugin):
         route = manifest(HTTP_ROUTE, route_name(ctx), app_labels(ctx, _COMPONENT), spec=spec)
         if version:
             annotate(route, backends.POOL_VERSION, version)
-        return stamp(route, spec)
+        return stamp(route)
 
 
 def _decode_role(ctx: ServingContext) -> str | None:

@@ -9,7 +9,6 @@ from kthena import Context, Kind
 
 Object = dict[str, Any]
 PREFIX = "modelserving.volcano.sh/"
-_SPEC_DIGEST = PREFIX + "spec-digest"
 
 
 def app_labels(ctx: Context, component: str) -> dict[str, str]:
@@ -35,14 +34,3 @@ def annotation(obj: Object | None, key: str) -> str | None:
 
 def annotate(obj: Object, key: str, value: str) -> None:
     obj["metadata"].setdefault("annotations", {})[key] = value
-
-
-def stamp(obj: Object, spec: Object) -> Object:
-    """Notes what was asked for, so that `is_written` need not see through the server's defaults."""
-    annotate(obj, _SPEC_DIGEST, digest(spec))
-    return obj
-
-
-def is_written(wanted: Object, live: Object) -> bool:
-    """Conditions are worked out before a pass's writes. Until those show, the live status is about an older spec."""
-    return annotation(wanted, _SPEC_DIGEST) == annotation(live, _SPEC_DIGEST)
