@@ -18,7 +18,7 @@ _ROLE_NAMES = re.compile(r"spec\.template(\.roles(\[\d+](\.name)?)?)?")
 def salvaged(raw: Object) -> Object:
     """A copy that parses, with the likeliest value or the default in the place of each one that does not."""
     mended: Object = without_nulls(raw)
-    # Each round mends one level, and a missing spec takes three.
+    # A round fixes one level of nesting. A missing spec takes three: `spec`, `template` and `roles`.
     for _ in range(5):
         try:
             ModelServing.model_validate(mended, by_name=False)
@@ -52,7 +52,7 @@ def _mend(root: Object, detail: Any) -> None:
 
 
 def without_echoes(misspelt: Sequence[Problem], others: Iterable[Problem]) -> list[Problem]:
-    """Both lists, less what only follows from a misspelt or mistyped field."""
+    """Both lists, without the problems that a misspelt or mistyped field causes, such as "is required" for its name."""
     meant = {
         problem.path[: problem.path.rfind(".") + 1] + match[1]
         for problem in misspelt

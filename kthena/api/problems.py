@@ -80,7 +80,7 @@ def model_problems(error: ValidationError, model: type[BaseModel], prefix: Path 
 
 
 def _either(messages: list[str]) -> str:
-    """A union fails once for each of its members, and advice for one of them may not suit the others."""
+    """Joins the errors of a union's members into one. Advice after a `;` is dropped, as it suits only one member."""
     if len(messages) == 1 or not all(message.startswith("must be ") for message in messages):
         return ", or ".join(messages)
     return "must be " + " or ".join(message.removeprefix("must be ").partition(";")[0] for message in messages)

@@ -1,77 +1,61 @@
 """From a file's bytes to its documents, or to a message that says why there are none."""
 
-import codecs
 import json
 import re
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator
 
 import yaml
+from yaml.reader import Reader, ReaderError
 
 from kthena.api.problems import UserError
-from kthena.k8s.objects import format_path
 from kthena.manifests.values import MAX_DEPTH, Document, from_json, from_yaml
 
 __all__ = ["MAX_BYTES", "Document", "read_documents"]
 
-# etcd takes 1.5 MiB an object.
+# Room for ten objects of the largest size that etcd takes, 1.5 MiB.
 MAX_BYTES = 16 * 1024 * 1024
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_NOT_IN_YAML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
-_TAB_INDENT = re.compile(r" *\t[ \t]*")
-_TAB_ADVICE = "is indented with a tab; YAML needs spaces"
-# What people paste along with a manifest. The parser's own message would not name it.
-_PASTED = (
+# Common causes of a syntax error that the parser's own message does not name.
+_CAUSES = (
     (re.compile(r"^\s*```"), "remove the Markdown fence"),
     (re.compile(r"^(<{7}|={7}|>{7})"), "resolve the merge conflict"),
     (re.compile("[\xa0\u2000-\u200b\u202f\u3000]"), "replace the non-breaking or invisible space with a plain one"),
 )
 
 
-def read_documents(data: bytes, source: str, count_faults: Callable[[Any], int] = lambda value: 0) -> list[Document]:
-    """The documents that are not empty, with the items of a `List` in its place.
-
-    Reading goes on past a tab, so that the other errors come with it. `count_faults` judges the guesses at its width.
-    """
+def read_documents(data: bytes, source: str) -> list[Document]:
+    """The documents that are not empty, with the items of a `List` in its place."""
     text = _decode(data, source)
     if _is_json(text):
         return _items(from_json(text, source))
-    if unfit := _NOT_IN_YAML.search(text):
+    if unfit := Reader.NON_PRINTABLE.search(text):
         line = text.count("\n", 0, unfit.start()) + 1
         advice = "is this UTF-16 with no byte-order mark? Save it as UTF-8" if unfit[0] == "\0" else "remove it"
         raise UserError(f"{source}:{line}: holds the control character U+{ord(unfit[0]):04X}; {advice}")
     try:
         return _items(from_yaml(text, source))
     except yaml.MarkedYAMLError as error:
-        lines = text.splitlines()
-        index = error.problem_mark.line if error.problem_mark else 0
-        if index >= len(lines) or not _TAB_INDENT.match(lines[index]):
-            raise UserError(_syntax_error(error, lines, min(index, len(lines) - 1), source)) from None
-    guesses = list(_without_tabs(lines, index, source))
-    if not guesses:
-        raise UserError(f"{source}:{index + 1}: {_TAB_ADVICE}")
-    return min(guesses, key=lambda documents: sum(count_faults(document.value) for document in documents))
+        raise UserError(_syntax_error(error, text.splitlines(), source)) from None
+
+
+class _Decoder(Reader):
+    """PyYAML's decoding, without its check for control characters, some of which JSON allows."""
+
+    def check_printable(self, data: str) -> None:
+        pass
 
 
 def _decode(data: bytes, source: str) -> str:
     if len(data) > MAX_BYTES:
         raise UserError(f"{source}: is larger than the limit of {MAX_BYTES // 2**20} MiB")
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        text: str = _Decoder(data).buffer.removesuffix("\0")
+    except ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
         raise UserError(f"{source}:{line}: is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
-    # Files joined with `cat` keep their marks at the start of a line.
-    text = text.replace("\n\ufeff", "\n")
-    # kubectl ends the last line, which shows in a script at the end of the file.
+    # Files joined with `cat` each keep their byte-order mark.
+    text = text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
+    # kubectl adds a missing final newline, and a block scalar at the end of the file includes it.
     return text if text.endswith("\n") else text + "\n"
 
 
@@ -87,7 +71,12 @@ def _is_json(text: str) -> bool:
     return position == len(text)
 
 
-def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str], index: int, source: str) -> str:
+def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str], source: str) -> str:
+    marked = error.problem_mark.line if error.problem_mark else 0
+    # An error at the end of the file is marked one line past the last.
+    index = min(marked, len(lines) - 1)
+    if index == marked and lines[index].lstrip(" ").startswith("\t"):
+        return f"{source}:{index + 1}: is indented with a tab; YAML needs spaces"
     if "nesting depth" in str(error.problem):
         return f"{source}:{index + 1}: is nested deeper than the limit of {MAX_DEPTH}"
     if "".join(lines).lstrip().startswith(("{", "/")):
@@ -96,36 +85,12 @@ def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str], index: int, sou
                 return f"{source}:{number}: is not valid JSON; remove the comment"
     # The parser may notice a fault only on the next line.
     for suspect in (index, max(0, index - 1)):
-        for pattern, advice in _PASTED:
+        for pattern, advice in _CAUSES:
             if pattern.search(lines[suspect]):
                 return f"{source}:{suspect + 1}: is not valid YAML; {advice}"
     began = error.context_mark.line if error.context_mark else index
     context = f" ({error.context} that starts on line {began + 1})" if began < index else ""
     return f"{source}:{index + 1}: is not valid YAML: {error.problem}{context}"
-
-
-def _without_tabs(lines: list[str], refused: int, source: str) -> Iterator[list[Document]]:
-    """The file as it reads under each guess at its tabs that parses, with an error for each line that has one."""
-    indents = {index: match[0] for index, line in enumerate(lines) if (match := _TAB_INDENT.match(line))}
-    above = next((line for line in reversed(lines[:refused]) if line.strip()), "")
-    beside = len(above) - len(above.lstrip(" -"))
-    widths = [{index: len(indent.expandtabs(size)) for index, indent in indents.items()} for size in (2, 4, 8)]
-    widths += [widths[0] | {refused: max(0, beside + step)} for step in (0, 2, -2)]
-    for width in widths:
-        mended = [
-            " " * width[index] + line.lstrip(" \t") if index in width else line for index, line in enumerate(lines)
-        ]
-        with suppress(yaml.YAMLError):
-            documents = _items(from_yaml("\n".join(mended) + "\n", source))
-            # A tab inside a script is fine, and no field starts there.
-            fields: dict[int, str] = {}
-            for line, path in (place for each in documents if each.lines for place in each.lines.walk()):
-                if line - 1 in indents and path:
-                    fields.setdefault(line, f"{format_path(path)}: ")
-            for document in documents[:1]:
-                tabs = sorted(({refused + 1: ""} | fields).items())
-                document.errors[:0] = [f"{source}:{line}: {field}{_TAB_ADVICE}" for line, field in tabs]
-                yield documents
 
 
 def _items(documents: list[Document]) -> list[Document]:

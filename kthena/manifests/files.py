@@ -4,10 +4,8 @@ import difflib
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from kthena.api.names import MODEL_SERVING
-from kthena.api.parsing import spelling_problems
 from kthena.api.problems import Problem, UserError
 from kthena.k8s.objects import Object, without_nulls
 from kthena.manifests.documents import Document, read_documents
@@ -25,7 +23,7 @@ class Manifests:
 
 def read_manifests(data: bytes, source: str) -> Manifests:
     found = Manifests([], [], [])
-    for document in read_documents(data, source, _count_faults):
+    for document in read_documents(data, source):
         found.errors.extend(document.errors)
         value = document.value = without_nulls(document.value)
         if not isinstance(value, dict) or not isinstance(value.get("kind"), str):
@@ -48,12 +46,8 @@ def read_manifests(data: bytes, source: str) -> Manifests:
     return found
 
 
-def _count_faults(value: Any) -> int:
-    return len(spelling_problems(value)) if isinstance(value, dict) and value.get("kind") == MODEL_SERVING.kind else 0
-
-
 def _is_misspelt(obj: Object) -> bool:
-    """Near enough to be a slip, and further than upstream's ModelServer is."""
+    """Whether the kind is a typo for ModelServing. The cutoff excludes ModelServer, a real kind of upstream's."""
     kind = unicodedata.normalize("NFKC", obj["kind"][:100]).strip().lower()
     return bool(difflib.get_close_matches(kind, [MODEL_SERVING.kind.lower()], cutoff=0.9))
 

@@ -53,11 +53,6 @@ class Lines(NamedTuple):
                 return child.of(path[end:].removeprefix("."))
         return self.line
 
-    def walk(self, path: Path = ()) -> Iterator[tuple[int, Path]]:
-        yield self.line, path
-        for step, child in self.children.items():
-            yield from child.walk((*path, step))
-
 
 @dataclass
 class Document:
@@ -217,7 +212,7 @@ class _Builder:
         return sources
 
     def _copy(self, value: Any, event: Any, depth: int) -> Any:
-        # Long text counts for more, since every copy of it is written out in the end.
+        # Each 256 characters count as one more value, since rendering writes out every copy of a long string.
         texts = value if isinstance(value, dict) else [value] if isinstance(value, str) else []
         self._aliased += 1 + sum(map(len, texts)) // 256
         if self._aliased > MAX_ALIASED_VALUES:

@@ -182,7 +182,7 @@ def test_all_errors_come_at_once_in_line_order():
         MANIFEST.replace("  replicas: 1", '  replicas: "2"\n  recoveryPolicy: none\n  plugins: [{name: content-hsh}]')
         .replace("name: server", "name: Server")
         .replace("workerReplicas: 0", "workerReplica: 0")
-        .replace("image: app:v1", "image: app:v1\n                image: app:v2\n\t\tcomand: [serve]")
+        .replace("image: app:v1", "image: app:v1\n                image: app:v2\n                comand: [serve]")
         .replace("café 😀", "8000")
     )
     assert errors(broken) == [
@@ -192,7 +192,6 @@ def test_all_errors_come_at_once_in_line_order():
         "f:11: spec.template.roles[0].name: must start with a letter and be at most 12 of a-z, 0-9 and '-'",
         "f:12: spec.template.roles[0].workerReplica: unknown field; did you mean 'workerReplicas'?",
         f"f:18: {CONTAINER}.image: repeats the key on line 17; keep one",
-        f"f:19: {CONTAINER}.comand: is indented with a tab; YAML needs spaces",
         f"f:19: {CONTAINER}.comand: unknown field; did you mean 'command'?",
         f"f:22: {CONTAINER}.env[0].value: must be a string; put it in quotes",
     ]
@@ -201,9 +200,9 @@ def test_all_errors_come_at_once_in_line_order():
 @pytest.mark.parametrize(
     ("old", "new", "error"),
     [
-        ("  name: llm", "\tname: llm", "4: metadata.name: is indented with a tab; YAML needs spaces"),
-        ("        workerR", "\tworkerR", "10: spec.template.roles[0].workerReplicas: is indented with a tab"),
-        ("                image", "\timage", f"15: {CONTAINER}.image: is indented with a tab"),
+        ("  name: llm", "\tname: llm", "4: is indented with a tab; YAML needs spaces"),
+        ("        workerR", "\tworkerR", "10: is indented with a tab"),
+        ("                image", "\timage", "15: is indented with a tab"),
         ("café 😀", "no", f"18: {CONTAINER}.env[0].value: must be a string; put it in quotes"),
         ("café 😀", ".inf", f"18: {CONTAINER}.env[0].value: is not a value that JSON can hold"),
         ("café 😀", "{{ .Values.greeting }}", f"18: {CONTAINER}.env[0].value: a key must be text; is this a template"),
