@@ -13,6 +13,7 @@ from kthena.plugins.contexts import Context, GroupContext, GroupState, PodContex
 from kthena.plugins.kinds import CONFIG_MAP, DEPLOYMENT, NODE, POD, SERVICE, SERVICE_ACCOUNT
 from kthena.plugins.pod_edits import container, containers, effective_requests, mount_volume, set_env
 from kthena.plugins.results import Condition, Gang, Pod
+from kthena.plugins.routing import Picker, Route
 from kthena.plugins.stamps import stamp
 from kthena.plugins.steering import Check, Rollout, Step
 from kthena.plugins.yaml_text import load_yaml
@@ -39,6 +40,7 @@ __all__ = [
     "Label",
     "Live",
     "ModelServing",
+    "Picker",
     "Plugin",
     "PluginEntry",
     "PluginScope",
@@ -50,6 +52,7 @@ __all__ = [
     "Role",
     "RoleContext",
     "Rollout",
+    "Route",
     "ServingContext",
     "Step",
     "container",

@@ -20,6 +20,7 @@ from kthena.api.problems import Problem
 from kthena.plugins.base import PROJECT
 from kthena.plugins.contexts import Context, GroupContext, PodContext, RoleContext, ServingContext
 from kthena.plugins.results import Condition, Gang, Pod
+from kthena.plugins.routing import Picker, Route
 from kthena.plugins.steering import Check, Rollout, Step
 
 hookspec = pluggy.HookspecMarker(PROJECT)
@@ -115,6 +116,31 @@ def group_companions(ctx: GroupContext) -> Iterable[dict[str, Any]] | None:
 @hookspec
 def role_companions(ctx: RoleContext) -> Iterable[dict[str, Any]] | None:
     """Returns the objects that one role replica needs. They are deleted and made again with it."""
+
+
+@hookspec(firstresult=True)
+def simulate_status(obj: dict[str, Any]) -> dict[str, Any] | None:
+    """Gives the status that a companion has once it is up, for the offline commands and `kthena.testing`.
+
+    `obj` has no status yet and is of a kind in the plugin's `writes`. It may be another plugin's. The first answer in
+    the chain wins. The controller never calls this hook, and a failure ends the simulation.
+    """
+
+
+# Routing
+#
+# These two run when a hook calls `ctx.routes()` or `ctx.picker()`, with that hook's type of context, and their failure
+# ends that hook too. Backends matter only with a `ServingContext`; with any other, leave them out and read no objects.
+
+
+@hookspec
+def describe_route(ctx: Context) -> Route | None:
+    """Tells pickers about this plugin's route. It must not call `ctx.picker()`, since pickers ask for routes."""
+
+
+@hookspec(firstresult=True)
+def describe_picker(ctx: Context) -> Picker | None:
+    """Tells routes where to send the requests that this plugin picks pods for. The first answer in the chain wins."""
 
 
 # Rollouts

@@ -7,23 +7,24 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 
+from kthena.api import names
 from kthena.api.problems import UserError
-from kthena.k8s.kinds import POD, Kind
+from kthena.k8s.kinds import CONFIG_MAP, POD, Kind
 from kthena.k8s.objects import Object, clone, merge_patch
 from kthena.k8s.times import format_time
 from kthena.plan.actions import Plan, Write
 from kthena.plan.memo import Memo, Outcome
 from kthena.plan.planner import plan
-from kthena.plugins.cluster import Read, Source, StaticSource
+from kthena.plugins.cluster import Cluster, Read, Source, StaticSource
 from kthena.plugins.registry import Registry
 from kthena.plugins.steering import Check
+from kthena.render.live import read_chain
 from kthena.state.pods import PodView, view_pod
 from kthena.state.snapshot import Holdings, ObjectView, Observed, view_object
 
 PLACEHOLDER_UID = "00000000-0000-0000-0000-000000000000"
 # A plan that does nothing this many times in a row is waiting for something that only a real cluster can give.
 _IDLE_PLANS = 20
-_DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments")
 _SET_BY_SERVER = ("uid", "resourceVersion", "creationTimestamp")
 
 
@@ -146,7 +147,16 @@ class Simulator:
         for pod in starting:
             ready = {"type": "Ready", "status": "True", "lastTransitionTime": format_time(self.now)}
             self._put(POD, pod.body | {"status": {"phase": "Running", "conditions": [ready]}})
-        deployments = [view.body for view in self.world.children(_DEPLOYMENT).values() if "status" not in view.body]
-        for body in deployments:
-            self._put(_DEPLOYMENT, body | {"status": {"availableReplicas": body["spec"].get("replicas", 1)}})
-        return bool(starting or deployments)
+        return self._start_companions() or bool(starting)
+
+    def _start_companions(self) -> bool:
+        """Gives each companion that has no status the one that a plugin simulates for it, if any."""
+        metadata, started = self.serving["metadata"], False
+        chain = read_chain(self.serving, self.memo.builder, Cluster(self.world, metadata["namespace"], {}))
+        record = CONFIG_MAP, names.record_name(metadata["name"])
+        for kind in sorted(chain.simulated_kinds, key=repr):
+            for body in [view.body for view in self.world.children(kind).values() if (kind, view.name) != record]:
+                if "status" not in body and (status := chain.simulate_status(kind, body)) is not None:
+                    self._put(kind, body | {"status": status})
+                    started = True
+        return started

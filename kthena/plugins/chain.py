@@ -6,7 +6,7 @@ Nothing outside this package calls a hook in any other way, or touches pluggy.
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from types import MappingProxyType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import orjson
@@ -17,14 +17,15 @@ from kthena.api.models import PluginEntry
 from kthena.api.names import Label
 from kthena.api.problems import Problem
 from kthena.k8s.kinds import Kind
-from kthena.k8s.objects import clone
+from kthena.k8s.objects import Object, clone
 from kthena.plugins import checks
 from kthena.plugins.base import PROJECT, Plugin, hookimpl
 from kthena.plugins.checks import Declared
-from kthena.plugins.contexts import Context, GroupContext, PodContext, RoleContext, ServingContext
+from kthena.plugins.contexts import Context, GroupContext, Peers, PodContext, RoleContext, ServingContext
 from kthena.plugins.inspection import WRAPPABLE_HOOKS
 from kthena.plugins.instance import HookError, PluginInstance
 from kthena.plugins.results import Condition, Gang, Pod
+from kthena.plugins.routing import Picker, Route
 from kthena.plugins.steering import Rollout, Step
 
 Check = Callable[[Any], Any]
@@ -61,14 +62,43 @@ class ResolvedGang:
     metadata: Mapping[str, tuple[Mapping[str, str], Mapping[str, str]]]
 
 
+class _Peers(Peers):
+    """Each plugin that is asked gets its own scope and view of the cluster, and the blame if it fails."""
+
+    def __init__(self, instances: Sequence[PluginInstance]) -> None:
+        self._instances = tuple(dict.fromkeys(instances))
+        self._plugins = {each.name: each.plugin for each in reversed(instances) if each.plugin is not None}
+
+    def __getitem__(self, name: str) -> Plugin:
+        return self._plugins[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._plugins)
+
+    def __len__(self) -> int:
+        return len(self._plugins)
+
+    def routes(self, ctx: Context) -> tuple[Route, ...]:
+        return tuple(replace(route, plugin=name) for name, route in self._answers("describe_route", checks.route, ctx))
+
+    def picker(self, ctx: Context) -> Picker | None:
+        return next((picker for _, picker in self._answers("describe_picker", checks.picker, ctx)), None)
+
+    def _answers(self, hook: str, check: Callable[[Any], _T | None], ctx: Context) -> Iterator[tuple[str, _T]]:
+        # Only `on_pod_create` gets a cluster that is bound to no plugin. A pod must follow from its revision alone.
+        if ctx.cluster._plugin is None:
+            raise checks.ContractError("cannot ask for routes or pickers, whose answers are no part of a revision")
+        for instance in self._instances:
+            if instance.implements(hook) and (answer := instance.call(hook, check, ctx=ctx)) is not None:
+                yield instance.name, answer
+
+
 class Chain:
     """The instances that parsed, in the order that they run. Methods raise `HookError`, or return it."""
 
     def __init__(self, instances: Sequence[PluginInstance]) -> None:
         self.instances = tuple(instance for instance in instances if instance.plugin is not None)
-        self.plugins: Mapping[str, Plugin] = MappingProxyType(
-            {instance.name: instance.plugin for instance in reversed(self.instances) if instance.plugin is not None}
-        )
+        self.plugins: Mapping[str, Plugin] = _Peers(self.instances)
         self._implementing: dict[str, tuple[PluginInstance, ...]] = {}
         self._trail: list[tuple[PluginInstance, bytes]] = []
 
@@ -194,6 +224,21 @@ class Chain:
             check = partial(checks.step, rollout=rollout, groups=ctx.groups)
             if (step := instance.call("steer_rollout", check, rollout=own, ctx=ctx)) is not None:
                 return instance.name, step
+        return None
+
+    @cached_property
+    def simulated_kinds(self) -> frozenset[Kind]:
+        """The kinds for which `simulate_status` may have an answer."""
+        plugins = (instance.plugin for instance in self.implementing("simulate_status"))
+        return frozenset(kind for plugin in plugins if plugin for kind in plugin.writes)
+
+    def simulate_status(self, kind: Kind, obj: Object) -> Object | None:
+        """The first answer of a plugin that writes this kind."""
+        for instance in self.implementing("simulate_status"):
+            if instance.plugin and kind in instance.plugin.writes:
+                status = instance.call("simulate_status", checks.status, obj=clone(obj))
+                if status is not None:
+                    return status
         return None
 
     def _companions(self, hook: str, ctx: Context) -> Answers[Declared]:

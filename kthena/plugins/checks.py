@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, get_args
 
@@ -14,6 +14,7 @@ from kthena.k8s.objects import Object, canonical, clone, without_nulls
 from kthena.plugins.contexts import GroupState
 from kthena.plugins.registry import Installed
 from kthena.plugins.results import Condition, Gang, Pod, PodMetadata
+from kthena.plugins.routing import Picker, Route
 from kthena.plugins.steering import Check, Request, Rollout, Step
 
 _T = TypeVar("_T")
@@ -133,6 +134,49 @@ def gang(value: object) -> Gang | None:
     if value is None or isinstance(value, Gang):
         return value
     raise _wrong(value, "a Gang or None")
+
+
+def route(value: object) -> Route | None:
+    if value is None:
+        return None
+    if not isinstance(value, Route):
+        raise _wrong(value, "a Route or None")
+    if value.port is not None:
+        _check_port(value.port)
+    _check_items(value.backends, str, "backends")
+    return value
+
+
+def picker(value: object) -> Picker | None:
+    if value is None:
+        return None
+    if not isinstance(value, Picker):
+        raise _wrong(value, "a Picker or None")
+    _check_port(value.port)
+    _check_items(value.kinds, Kind, "kinds")
+    _check_items(value.unavailable, str, "unavailable revisions")
+    if not (isinstance(value.backends, Mapping) and _all_of(str, value.backends.values())):
+        raise ContractError("gave backends that are not a mapping from revisions to names")
+    if not isinstance(value.role, str | None):
+        raise ContractError("gave a role that is not a str")
+    return replace(value, kinds=tuple(value.kinds))
+
+
+def _check_port(port: object) -> None:
+    if type(port) is not int or not 0 < port < 2**16:
+        raise ContractError(f"gave the port {port!r}; ports are whole numbers from 1 to 65535")
+
+
+def _check_items(items: object, item_type: type, what: str) -> None:
+    if isinstance(items, str) or not (isinstance(items, Collection) and _all_of(item_type, items)):
+        raise ContractError(f"gave {what} that are not a collection of {item_type.__name__}")
+
+
+def status(value: object) -> Object | None:
+    if not isinstance(value, dict | None):
+        raise _wrong(value, "a dict or None")
+    copied: Object | None = clone(value)
+    return copied
 
 
 def step(value: object, rollout: Rollout, groups: Sequence[GroupState]) -> Step | None:

@@ -101,9 +101,7 @@ class Cluster:
         if kind is None:
             raise UnreadableError(f"cannot tell whether {what} is applied: its kind is not in the plugin's `writes`")
         if stamp_of(obj) is None:
-            raise UserError(
-                f"cannot tell whether {what} is applied: pass it through kthena.stamp, here and as a companion"
-            )
+            raise UserError(f"cannot tell whether {what} is applied: pass it through kthena.stamp first")
         live = self.get(kind, obj["metadata"]["name"])
         return live is not None and "deletionTimestamp" not in live["metadata"] and stamp_of(live) == stamp_of(obj)
 

@@ -1,11 +1,23 @@
 """What hooks are told. Each context has everything that the one above it has."""
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kthena.api.models import ModelServing, PluginScope, Role
 from kthena.plugins.base import Plugin
 from kthena.plugins.cluster import Cluster
+from kthena.plugins.routing import Picker, Route
+
+
+class Peers(Mapping[str, Plugin]):
+    """A chain's plugins by name, which can also answer what one plugin asks about the others."""
+
+    @abstractmethod
+    def routes(self, ctx: "Context") -> tuple[Route, ...]: ...
+
+    @abstractmethod
+    def picker(self, ctx: "Context") -> Picker | None: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +29,14 @@ class Context:
     """The plugins in the chain, by name. Of a name that is listed twice, the first."""
     scope: PluginScope
     """The scope that this plugin is listed with."""
+
+    def routes(self) -> tuple[Route, ...]:
+        """The answers to `describe_route`, in chain order. There are none in `expand_chain`."""
+        return self.plugins.routes(self) if isinstance(self.plugins, Peers) else ()
+
+    def picker(self) -> Picker | None:
+        """The first answer to `describe_picker`. There is none in `expand_chain`."""
+        return self.plugins.picker(self) if isinstance(self.plugins, Peers) else None
 
 
 @dataclass(frozen=True, kw_only=True)

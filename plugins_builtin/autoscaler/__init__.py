@@ -3,7 +3,7 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from kthena import MODEL_SERVING, Condition, ConfigModel, Context, Kind, Plugin, Problem, ServingContext, hookimpl
+from kthena import MODEL_SERVING, Condition, ConfigModel, Kind, Plugin, Problem, ServingContext, hookimpl
 from plugins_builtin.autoscaler.config import Behavior, Count, Keda, Metric, Positive
 from plugins_builtin.autoscaler.health import HPA, SCALED_OBJECT, scaling_ready
 

@@ -96,7 +96,7 @@ class Options(SplitsRoles):
     model: Live[Annotated[str, AfterValidator(_model_uri)] | None] = None
     """Adds the tokenizer sidecar, with the files of this model: an hf://, s3://, pvc:// or oci:// address."""
     port: Live[Port | None] = None
-    """The entry pods' port. When unset, the sidecar's, else that of `gateway-route`, else 8000."""
+    """The entry pods' port. When unset, the sidecar's, else the route's, else 8000."""
     sidecar: Sidecar = Field(default_factory=Sidecar)
     """The routing sidecar on decode entry pods."""
 
@@ -104,12 +104,7 @@ class Options(SplitsRoles):
         """The port of the pods that `ctx` describes."""
         if self.split(ctx.model_serving):
             return self.sidecar.port
-        return self.port or route_port(ctx) or DEFAULT_PORT
-
-
-def route_port(ctx: Context) -> int | None:
-    # By name, since that plugin imports this one.
-    return getattr(ctx.plugins.get("gateway-route"), "port", None)
+        return self.port or next((route.port for route in ctx.routes() if route.port), DEFAULT_PORT)
 
 
 def options_in(ctx: Context) -> Options | None:

@@ -8,6 +8,7 @@ from kthena import (
     Check,
     Condition,
     Context,
+    Picker,
     Pod,
     PodContext,
     Problem,
@@ -17,7 +18,7 @@ from kthena import (
 from plugins_builtin.endpoint_picker import access, model_pods
 from plugins_builtin.endpoint_picker.access import CLUSTER_BINDING, ROLE, ROLE_BINDING
 from plugins_builtin.endpoint_picker.flags import has_flag
-from plugins_builtin.endpoint_picker.options import Options, PickerSettings, Sidecar, options_in, route_port
+from plugins_builtin.endpoint_picker.options import Options, PickerSettings, Sidecar, options_in
 from plugins_builtin.endpoint_picker.pod import pod_spec, ports
 from plugins_builtin.endpoint_picker.pools import (
     ALPHA_POOL,
@@ -33,21 +34,14 @@ from plugins_builtin.endpoint_picker.template import MAIN, account_of, container
 from plugins_builtin.endpoint_picker.workload import (
     LEASE,
     PICKER_READY,
-    Picker,
+    Workload,
     deployment_name,
     is_available,
     service_name,
 )
-from plugins_builtin.routing.backends import (
-    at_revision,
-    live_revisions,
-    routed_names,
-    scope_problems,
-    selector,
-    serving_groups,
-)
+from plugins_builtin.routing.backends import at_revision, live_revisions, scope_problems, selector, serving_groups
 from plugins_builtin.routing.conditions import missing_crd, not_ready, ready, stopped, worst
-from plugins_builtin.routing.objects import Object, app_labels
+from plugins_builtin.routing.objects import Object, app_labels, has_component
 
 
 class EndpointPicker(Options):
@@ -92,7 +86,8 @@ class EndpointPicker(Options):
     def _port_problems(self, ctx: Context) -> Iterator[Problem]:
         port = self.target_port(ctx)
         source = "sidecar.port" if self.split(ctx.model_serving) else "port"
-        for what, written in (("port", self.port), ("the port of gateway-route", route_port(ctx))):
+        of_routes = [(f"the port of {route.plugin}", route.port) for route in ctx.routes()]
+        for what, written in (("port", self.port), *of_routes):
             if written not in (None, port):
                 yield Problem(f"config.{source}", f"is {port}, but {what} is {written}; they must be the same")
 
@@ -123,28 +118,51 @@ class EndpointPicker(Options):
         for picker in () if self._account_is_taken(ctx) else pickers:
             yield from picker.objects()
         pools = [picker.revision for picker in pickers]
-        # Sidecars call only the members of this pool. Its name is in their pods, so it stays whatever the routing.
+        # Sidecars name the shared pool as the list of pods that they may call, so it must exist even with no picker.
         if None not in pools and any(sidecar.pool is None for sidecar, _ in sidecars):
             pools.append(None)
         for revision in pools:
             yield from self._pools(ctx, revision)
 
+    @hookimpl
+    def simulate_status(self, obj: Object) -> Object | None:
+        is_picker = obj["kind"] == DEPLOYMENT.kind and has_component(obj, access.COMPONENT)
+        return {"availableReplicas": obj["spec"]["replicas"]} if is_picker else None
+
+    @hookimpl
+    def describe_picker(self, ctx: Context) -> Picker:
+        port, role = self.target_port(ctx), self.decode_role if self.split(ctx.model_serving) else None
+        if not isinstance(ctx, ServingContext):
+            return Picker(port=port, role=role)
+        if self.pool_ref is not None:
+            pools: dict[str | None, str] = {None: self.pool_ref.name}
+        else:
+            pools = {each.revision: pool_name(ctx, each.revision) for each in self._pickers(ctx)}
+        return Picker(
+            port=port,
+            role=role,
+            kinds=served_kinds(ctx),
+            backends=pools,
+            unavailable=[revision for revision in pools if revision and not is_available(ctx, revision)],
+            external=self.pool_ref is not None,
+        )
+
     def _account_is_taken(self, ctx: Context) -> bool:
         account = access.picker_account(self, ctx)
         return account == access.own_picker_account(ctx) and access.is_ours(ctx, account) is False
 
-    def _pickers(self, ctx: ServingContext) -> list[Picker]:
+    def _pickers(self, ctx: ServingContext) -> list[Workload]:
         if self.pool_ref is not None:
             return []
-        # When steering is switched on, the one picker goes on serving until the route has left it.
-        shared = [None] if not ctx.steered or pool_name(ctx, None) in routed_names(ctx) else []
-        return [Picker(self, ctx, revision) for revision in (*shared, *(live_revisions(ctx) if ctx.steered else ()))]
+        # When steering is switched on, keep the shared picker until no route refers to its pool.
+        shared = [None] if not ctx.steered or pool_name(ctx, None) in _routed_names(ctx) else []
+        return [Workload(self, ctx, revision) for revision in (*shared, *(live_revisions(ctx) if ctx.steered else ()))]
 
     def _pools(self, ctx: ServingContext, revision: str | None) -> Iterator[Object]:
         own = at_revision(ctx, revision)
         port = (options_in(own) or self).target_port(own)
         picker, labels = (service_name(ctx, revision), ports(self)["grpc"]), app_labels(ctx, access.COMPONENT)
-        # With neither CRD, asking for one makes the core warn.
+        # With neither CRD installed, return the v1 pool anyway, so that the core reports the missing CRD.
         for kind in served_kinds(ctx) or [POOL]:
             yield pool(kind, pool_name(ctx, revision), labels, selector(ctx, revision), port, picker)
 
@@ -158,7 +176,7 @@ class EndpointPicker(Options):
 
     @hookimpl
     def status_conditions(self, ctx: ServingContext) -> Iterator[Condition]:
-        # A picker that starts beside its revision's first pods takes nothing from the service.
+        # Ignore the pickers of revisions that serve nothing yet, or every rollout would turn Ready False.
         pickers, serving = self._pickers(ctx), serving_groups(ctx)
         needed = [each for each in pickers if each.revision is None or each.revision in serving] or pickers
         yield stopped(POOL_READY) if ctx.stopped else self._pool_condition(ctx, needed)
@@ -173,7 +191,7 @@ class EndpointPicker(Options):
             )
             yield Condition("SidecarAccountBound", None, "AccountNotListed", message)
 
-    def _pool_condition(self, ctx: ServingContext, pickers: list[Picker]) -> Condition:
+    def _pool_condition(self, ctx: ServingContext, pickers: list[Workload]) -> Condition:
         served = served_kinds(ctx)
         if not served:
             return missing_crd(POOL_READY, POOL)
@@ -182,14 +200,14 @@ class EndpointPicker(Options):
                 missing = missing_crd(POOL_READY, ALPHA_POOL if POOL in served else POOL)
                 remedy = f", or set sidecar.poolGroup to {served[0].group}"
                 return not_ready(POOL_READY, missing.reason, missing.message + remedy)
-        has_route = "gateway-route" in ctx.plugins
+        has_route = bool(ctx.routes())
         if self.pool_ref is not None:
             return pool_condition(ctx, self.pool_ref.name, routed=has_route, external=True)
-        names, routed = [pool_name(ctx, picker.revision) for picker in pickers], routed_names(ctx)
+        names, routed = [pool_name(ctx, picker.revision) for picker in pickers], _routed_names(ctx)
         found = [pool_condition(ctx, name, routed=name in routed or (has_route and not ctx.steered)) for name in names]
         return worst(found, found[0] if found else ready(POOL_READY))
 
-    def _picker_condition(self, ctx: ServingContext, pickers: list[Picker]) -> Condition:
+    def _picker_condition(self, ctx: ServingContext, pickers: list[Workload]) -> Condition:
         account = access.picker_account(self, ctx)
         if account != access.own_picker_account(ctx) and ctx.cluster.get(SERVICE_ACCOUNT, account) is None:
             return not_ready(PICKER_READY, "ServiceAccountNotFound", f"ServiceAccount {account} does not exist")
@@ -199,6 +217,10 @@ class EndpointPicker(Options):
             return worst((picker.condition() for picker in pickers), ready(PICKER_READY))
         except ConfigNotFoundError as error:
             return not_ready(PICKER_READY, "ConfigNotFound", str(error))
+
+
+def _routed_names(ctx: ServingContext) -> set[str]:
+    return {name for route in ctx.routes() for name in route.backends}
 
 
 def _sidecars(ctx: ServingContext) -> list[tuple[Sidecar, str]]:

@@ -48,7 +48,7 @@ def _available_replicas(deployment: Object) -> int:
 
 
 @dataclass
-class Picker:
+class Workload:
     options: Options
     ctx: ServingContext
     revision: str | None

@@ -1,18 +1,27 @@
 """Where the route sends requests now, and in what shares."""
 
-from kthena import SERVICE, Kind, ServingContext, percentages
-from plugins_builtin.endpoint_picker.options import Options
-from plugins_builtin.endpoint_picker.pools import ALPHA_POOL, POOL, pool_name, served_kinds
-from plugins_builtin.endpoint_picker.workload import is_available
+from collections.abc import Sequence
+
+from kthena import SERVICE, Context, Kind, Picker, ServingContext, percentages
 from plugins_builtin.gateway_route.health import refuses_backend_kind
-from plugins_builtin.routing.backends import live_revisions, routed_names, serving_groups
+from plugins_builtin.routing.backends import live_revisions, serving_groups
 from plugins_builtin.routing.kinds import HTTP_ROUTE
-from plugins_builtin.routing.names import backend_name, route_name
+from plugins_builtin.routing.names import backend_name
 from plugins_builtin.routing.objects import PREFIX, Object, annotation
 
 POOL_VERSION = PREFIX + "pool-version"
 Shares = dict[str | None, int]
 """Weights by revision. `None` is the backend over all of them."""
+
+
+def route_name(ctx: Context) -> str:
+    return backend_name(ctx, None, "-kthena-route")
+
+
+def routed_names(ctx: Context) -> set[str]:
+    """The backends that the HTTPRoute in the cluster refers to."""
+    rules = (ctx.cluster.get(HTTP_ROUTE, route_name(ctx)) or {}).get("spec", {}).get("rules", ())
+    return {backend["name"] for rule in rules for backend in rule.get("backendRefs", ())}
 
 
 def service_name(ctx: ServingContext, revision: str | None) -> str:
@@ -21,53 +30,53 @@ def service_name(ctx: ServingContext, revision: str | None) -> str:
 
 def service_shares(ctx: ServingContext) -> Shares:
     counts = serving_groups(ctx) if ctx.steered else {}
-    # The shared Service is right whenever the others are not: it reaches the pods that are left of a group that is
-    # not whole, and with no pod at all it gives 503 where a rule with no backend gives 500.
+    # Until every revision's Service exists, or when no group serves, use the shared Service. It reaches any pod that
+    # still serves, and with none the gateway answers 503, where a rule with no backend would give 500.
     if counts and all(ctx.cluster.get(SERVICE, service_name(ctx, revision)) for revision in counts):
         return percentages(counts)
     return {None: 100}
 
 
-def pool_shares(ctx: ServingContext, picker: Options, kind: Kind) -> Shares:
+def pool_shares(ctx: ServingContext, picker: Picker, kind: Kind) -> Shares:
     """Empty while no pool can serve."""
-    if picker.pool_ref is not None:
-        return {None: 100}
-    if not ctx.steered:
-        return {None: 100} if ctx.cluster.get(kind, pool_name(ctx, None)) else {}
+    pools = {key: name for key, name in picker.backends.items() if picker.external or ctx.cluster.get(kind, name)}
     routed, counts = routed_names(ctx), serving_groups(ctx)
-    if not counts and len(revisions := live_revisions(ctx)) == 1 and pool_name(ctx, revisions[0]) in routed:
+    if not counts and len(revisions := live_revisions(ctx)) == 1 and pools.get(revisions[0]) in routed:
         # While a role scales up no group is whole, but the pool has all the pods that serve, and picks better.
         counts = {revisions[0]: 1} if any(not (each.draining or each.terminating) for each in ctx.groups) else {}
-    # A pool that has joined stays while its picker restarts: it fails open, and the others could not take its load.
+    # Keep a routed pool while its picker restarts: the gateway then picks, and the others could not take its load.
     joined: Shares = {
         revision: count
         for revision, count in counts.items()
-        if ctx.cluster.get(kind, name := pool_name(ctx, revision)) and (name in routed or is_available(ctx, revision))
+        if revision in pools and (pools[revision] in routed or revision not in picker.unavailable)
     }
-    is_split = any(pool_name(ctx, revision) in routed for revision in counts)
-    # A route that is not split yet reaches every revision. Splitting it early would overload the first to be ready.
+    is_split = any(picker.backends.get(revision) in routed for revision in counts)
+    # Split the route by revision only once every pool is ready, or the first to be ready would get all the traffic.
     if joined and (is_split or len(joined) == len(counts)):
         return percentages(joined)
-    return {None: 100} if pool_name(ctx, None) in routed else {}
+    return {None: 100} if None in pools else {}
 
 
-def pool_kind(ctx: ServingContext) -> tuple[Kind | None, str | None]:
-    """The version of InferencePool to refer to, and the annotation that remembers why.
+def pool_kind(ctx: ServingContext, offered: Sequence[Kind]) -> tuple[Kind | None, str | None]:
+    """The kind of pool to refer to, and the annotation that remembers the choice.
 
-    v1 comes first. A gateway that refuses it gets v1alpha2, and once that is refused too, v1 for good.
+    A gateway that refuses the preferred kind gets the second. If it refuses that too, it gets the first for good.
     """
-    served = served_kinds(ctx)
-    if len(served) < 2:
-        return next(iter(served), None), None
+    if len(offered) < 2:
+        return next(iter(offered), None), None
+    first, second = offered[:2]
     route = ctx.cluster.get(HTTP_ROUTE, route_name(ctx))
-    version = annotation(route, POOL_VERSION)
+    choice = annotation(route, POOL_VERSION)
+    # The version alone is what stored routes hold, so more is noted only where that cannot tell the two apart.
+    for_first, for_second = (each.version if first.version != second.version else each.resource for each in offered[:2])
     if route is not None and refuses_backend_kind(route):
-        groups = {each.get("group") for rule in route["spec"]["rules"] for each in rule.get("backendRefs", ())}
-        if ALPHA_POOL.group in groups:
-            version = POOL.version
-        elif POOL.group in groups and version is None:
-            version = ALPHA_POOL.version
-    return ALPHA_POOL if version == ALPHA_POOL.version else POOL, version
+        references = [each for rule in route["spec"]["rules"] for each in rule.get("backendRefs", ())]
+        in_use = {(each.get("group"), each.get("kind")) for each in references}
+        if (second.group, second.kind) in in_use:
+            choice = for_first
+        elif (first.group, first.kind) in in_use and choice is None:
+            choice = for_second
+    return second if choice == for_second else first, choice
 
 
 def backend(kind: Kind, name: str, port: int, weight: int) -> Object:

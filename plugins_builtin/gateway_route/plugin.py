@@ -5,16 +5,26 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from kthena import SERVICE, Condition, ConfigModel, Context, Live, Plugin, Problem, ServingContext, hookimpl, stamp
-from plugins_builtin.endpoint_picker.options import options_in
-from plugins_builtin.endpoint_picker.pools import pool_name
+from kthena import (
+    SERVICE,
+    Condition,
+    ConfigModel,
+    Context,
+    Live,
+    Picker,
+    Plugin,
+    Problem,
+    Route,
+    ServingContext,
+    hookimpl,
+    stamp,
+)
 from plugins_builtin.gateway_route import backends, health
-from plugins_builtin.gateway_route.backends import backend, service_name
+from plugins_builtin.gateway_route.backends import backend, route_name, service_name
 from plugins_builtin.routing.backends import at_revision, live_revisions, scope_problems, selector
 from plugins_builtin.routing.conditions import stopped
 from plugins_builtin.routing.config import DEFAULT_PORT, DNS_NAME, ParentReference, Port
 from plugins_builtin.routing.kinds import GATEWAY, HTTP_ROUTE
-from plugins_builtin.routing.names import route_name
 from plugins_builtin.routing.objects import Object, annotate, app_labels, manifest
 
 # The picker reads the model and the prompt from the body, and understands only these.
@@ -54,7 +64,7 @@ class GatewayRoute(Plugin):
     path_prefix: Live[Annotated[str, AfterValidator(_path_prefix)] | None] = None
     """Where the model is served; it is taken off before a request is passed on. `/NAMESPACE/NAME` when unset."""
     port: Live[Port | None] = None
-    """The entry pods' port. When unset, that of `endpoint-picker`, else 8000."""
+    """The entry pods' port. When unset, the picker's, else 8000."""
 
     class Settings(ConfigModel):
         default_gateways: list[ParentReference] = []
@@ -76,10 +86,15 @@ class GatewayRoute(Plugin):
 
     @hookimpl
     def serving_companions(self, ctx: ServingContext) -> Iterator[Object]:
-        by_revision = ctx.steered and options_in(ctx) is None
+        picker = ctx.picker()
+        by_revision = ctx.steered and picker is None
         for revision in (None, *(live_revisions(ctx) if by_revision else ())):
-            yield self._service(ctx, revision)
-        yield self._route(ctx)
+            yield self._service(ctx, revision, self._port(picker))
+        yield self._route(ctx, picker)
+
+    @hookimpl
+    def describe_route(self, ctx: Context) -> Route:
+        return Route(port=self.port, backends=backends.routed_names(ctx) if isinstance(ctx, ServingContext) else ())
 
     @hookimpl
     def status_conditions(self, ctx: ServingContext) -> Iterator[Condition]:
@@ -87,27 +102,26 @@ class GatewayRoute(Plugin):
             yield from map(stopped, (health.GATEWAYS_READY, health.ROUTES_READY))
         elif self._parents:
             yield health.gateways_condition(ctx, self._parents)
-            yield health.route_condition(ctx, self._route(ctx))
+            yield health.route_condition(ctx, self._route(ctx, ctx.picker()))
 
-    def _port(self, ctx: Context) -> int:
-        picker = options_in(ctx)
-        return picker.target_port(ctx) if picker else self.port or DEFAULT_PORT
+    def _port(self, picker: Picker | None) -> int:
+        return picker.port if picker else self.port or DEFAULT_PORT
 
-    def _service(self, ctx: ServingContext, revision: str | None) -> Object:
-        port = {"name": "http", "port": self._port(ctx), "targetPort": self._port(ctx), "protocol": "TCP"}
-        spec = {"selector": selector(ctx, revision, _decode_role(ctx)), "ports": [port]}
+    def _service(self, ctx: ServingContext, revision: str | None, number: int) -> Object:
+        port = {"name": "http", "port": number, "targetPort": number, "protocol": "TCP"}
+        spec = {"selector": selector(ctx, revision, _unpicked_role(ctx)), "ports": [port]}
         return manifest(SERVICE, service_name(ctx, revision), app_labels(ctx, _COMPONENT), spec=spec)
 
-    def _route(self, ctx: ServingContext) -> Object:
-        serving, picker, port = ctx.model_serving, options_in(ctx), self._port(ctx)
+    def _route(self, ctx: ServingContext, picker: Picker | None) -> Object:
+        serving, port = ctx.model_serving, self._port(picker)
         prefix = (self.path_prefix or f"/{serving.namespace}/{serving.name}").removesuffix("/")
         shares = {None: 100} if picker else backends.service_shares(ctx)
         services = [backend(SERVICE, service_name(ctx, each), port, share) for each, share in shares.items()]
         rules = [_rule(prefix, "", services)]
-        kind, version = backends.pool_kind(ctx) if picker else (None, None)
+        kind, version = backends.pool_kind(ctx, picker.kinds) if picker else (None, None)
         if picker and kind:
             pools = [
-                backend(kind, picker.pool_ref.name if picker.pool_ref else pool_name(ctx, each), port, share)
+                backend(kind, picker.backends[each], port, share)
                 for each, share in backends.pool_shares(ctx, picker, kind).items()
             ]
             rules[:0] = [_rule(prefix, path, pools) for path in _PICKED_PATHS if pools]
@@ -120,12 +134,12 @@ class GatewayRoute(Plugin):
         return stamp(route)
 
 
-def _decode_role(ctx: ServingContext) -> str | None:
-    """The role that answers what no picker sees, if every revision that has pods agrees on one."""
+def _unpicked_role(ctx: ServingContext) -> str | None:
+    """The role for requests that bypass the picker, if every revision that has pods agrees on one."""
     roles = set()
     for own in [at_revision(ctx, revision) for revision in live_revisions(ctx)] or [ctx]:
-        picker = options_in(own)
-        roles.add(picker.decode_role if picker and picker.split(own.model_serving) else None)
+        picker = own.picker()
+        roles.add(picker.role if picker else None)
     return roles.pop() if len(roles) == 1 else None
 
 

@@ -8,7 +8,6 @@ from kthena import (
     ConfigModel,
     Context,
     InvalidSpecError,
-    Kind,
     Label,
     Plugin,
     Pod,

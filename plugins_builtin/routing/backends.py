@@ -7,8 +7,6 @@ from collections import Counter
 from collections.abc import Iterator
 
 from kthena import Context, Label, Problem, ServingContext
-from plugins_builtin.routing.kinds import HTTP_ROUTE
-from plugins_builtin.routing.names import route_name
 
 # An HTTPRoute's rule and a ModelRoute's both take this many.
 MAX_BACKENDS = 16
@@ -33,12 +31,12 @@ def scope_problems(ctx: Context) -> Iterator[Problem]:
 
 
 def live_revisions(ctx: ServingContext) -> list[str]:
-    """The revisions that have a group, be it starting or terminating. A backend outlives its last request."""
+    """The revisions that have a group. Terminating ones count, so that a backend stays until its requests end."""
     return sorted({group.revision for group in ctx.groups})
 
 
 def serving_groups(ctx: ServingContext) -> dict[str | None, int]:
-    """By revision, in an order that moves only when the revisions do."""
+    """How many groups of each revision serve. Sorted by revision, so that new counts do not reorder a route."""
     counts = Counter(group.revision for group in ctx.groups if group.serving and not group.terminating)
     return {revision: counts[revision] for revision in sorted(dict(counts.most_common(MAX_BACKENDS)))}
 
@@ -46,10 +44,3 @@ def serving_groups(ctx: ServingContext) -> dict[str | None, int]:
 def at_revision(ctx: ServingContext, revision: str | None) -> Context:
     """The roles and the chain that a backend's pods were made with."""
     return ctx.revisions.get(revision, ctx) if revision else ctx
-
-
-def routed_names(ctx: Context) -> set[str]:
-    """The backends that the HTTPRoute in the cluster refers to."""
-    route = ctx.cluster.get(HTTP_ROUTE, route_name(ctx)) if "gateway-route" in ctx.plugins else None
-    rules = (route or {}).get("spec", {}).get("rules", ())
-    return {backend["name"] for rule in rules for backend in rule.get("backendRefs", ())}

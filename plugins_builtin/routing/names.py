@@ -25,7 +25,3 @@ def _md5(text: str) -> str:
 def backend_name(ctx: Context, revision: str | None, suffix: str) -> str:
     name = ctx.model_serving.name
     return child_name(f"{name}-{revision}" if revision else name, suffix)
-
-
-def route_name(ctx: Context) -> str:
-    return backend_name(ctx, None, "-kthena-route")

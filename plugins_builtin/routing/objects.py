@@ -9,14 +9,19 @@ from kthena import Context, Kind
 
 Object = dict[str, Any]
 PREFIX = "modelserving.volcano.sh/"
+_COMPONENT = "app.kubernetes.io/component"
 
 
 def app_labels(ctx: Context, component: str) -> dict[str, str]:
     return {
         "app.kubernetes.io/name": ctx.model_serving.name,
-        "app.kubernetes.io/component": f"modelserving-{component}",
+        _COMPONENT: f"modelserving-{component}",
         "app.kubernetes.io/part-of": "modelserving",
     }
+
+
+def has_component(obj: Object, component: str) -> bool:
+    return bool(obj["metadata"].get("labels", {}).get(_COMPONENT) == f"modelserving-{component}")
 
 
 def manifest(kind: Kind, name: str, labels: dict[str, str], **payload: Any) -> Object:

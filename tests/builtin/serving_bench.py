@@ -90,9 +90,9 @@ def message(holder, condition_type):
 class Bench(Simulator):
     """Pods turn ready unless they are in `unready`. Nothing else gets a status until the test gives it one."""
 
-    def __init__(self, settings=None):
+    def __init__(self, settings=None, plugins=None):
         choices = {name: OperatorChoices.model_validate(each) for name, each in (settings or {}).items()}
-        super().__init__(Registry({"hold": Hold}, choices=choices), now=1_800_000_000)
+        super().__init__(Registry({"hold": Hold, **(plugins or {})}, choices=choices), now=1_800_000_000)
         self.unready = set()
 
     def up(self, manifest, objects=(), absent=()):

@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from kthena import Check, Gang, Kind, Label, Plugin, PluginEntry, Problem, Step, hookimpl
+from kthena import Check, Gang, Kind, Label, Picker, Plugin, PluginEntry, Problem, Route, Step, hookimpl
 from kthena.api.problems import UserError
 from kthena.offline.diff import impact
 from kthena.plugins import checks, instance
@@ -107,11 +107,22 @@ def implementing(hook, function):
     return type("Odd", (Plugin,), {"__module__": __name__, "writes": (CONFIG_MAP, NODE), hook: hookimpl(function)})
 
 
+class Asker(Plugin):
+    """Sets off the hooks that run only on another plugin's account."""
+
+    writes = (CONFIG_MAP,)
+
+    @hookimpl
+    def serving_companions(self, ctx):
+        ctx.routes(), ctx.picker()
+        return companion(name="asker")
+
+
 def failure(hook, function):
     """What a user is told when two groups come up and are scaled to one."""
-    manifests = [serving(plugins=[plugin("odd")], replicas=replicas) for replicas in (2, 1)]
+    manifests = [serving(plugins=[plugin("odd"), plugin("asker")], replicas=replicas) for replicas in (2, 1)]
     with pytest.raises(UserError) as caught:
-        impact(*manifests, Registry({"odd": implementing(hook, function)}), [], [])
+        impact(*manifests, Registry({"odd": implementing(hook, function), "asker": Asker}), [], [])
     return str(caught.value)
 
 
@@ -140,6 +151,11 @@ def companion(kind="ConfigMap", **metadata):
         ("serving_companions", companion("Secret"), "a kind that is not in its `writes`"),
         ("group_companions", companion(namespace="other"), "outside the ModelServing's namespace"),
         ("role_companions", companion("Node"), "needs allowClusterScoped"),
+        ("describe_route", Route(port="80"), "gave the port '80'"),
+        ("describe_route", Route(backends="pool"), "backends that are not a collection of str"),
+        ("describe_picker", Picker(port=0), "gave the port 0"),
+        ("describe_picker", Picker(port=1, kinds=["Pool"]), "kinds that are not a collection of Kind"),
+        ("describe_picker", Picker(port=1, backends=["pool"]), "not a mapping from revisions to names"),
         ("steer_rollout", Step(counts=[1]), "counts that are not a mapping"),
         ("steer_rollout", Step(deadline="soon"), "deadline that is not a number"),
     ],

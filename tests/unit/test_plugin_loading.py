@@ -143,6 +143,8 @@ class FussySettings(ConfigModel):
         ({"on_pod_ready": marked(generator)}, "on_pod_ready must not yield"),
         ({"on_pod_ready": marked(plain), "again": marked(plain, specname="on_pod_ready")}, "is implemented twice"),
         ({"reads": ["nodes"]}, "reads must be a class-level tuple of kthena.Kind"),
+        ({"replaceable": (Kind("batch/v1", "Job", "jobs"),)}, "replaceable has jobs.batch, which is not in writes"),
+        ({"takes_no_scope": ["roles"]}, "takes_no_scope must be a class-level bool, or a str that gives the reason"),
     ],
 )
 def test_what_would_mislead_is_refused_at_load(members, cause):
