@@ -67,7 +67,7 @@ def pool_kind(ctx: ServingContext, offered: Sequence[Kind]) -> tuple[Kind | None
     first, second = offered[:2]
     route = ctx.cluster.get(HTTP_ROUTE, route_name(ctx))
     choice = annotation(route, POOL_VERSION)
-    # The version alone is what stored routes hold, so more is noted only where that cannot tell the two apart.
+    # The annotation names the chosen kind by its version or, if both have the same one, by its resource.
     for_first, for_second = (each.version if first.version != second.version else each.resource for each in offered[:2])
     if route is not None and refuses_backend_kind(route):
         references = [each for rule in route["spec"]["rules"] for each in rule.get("backendRefs", ())]
