@@ -4,6 +4,7 @@ from kthena.api.models import ModelServing, PluginEntry, PluginScope, PodTemplat
 from kthena.api.names import MODEL_SERVING, Label
 from kthena.api.problems import Problem
 from kthena.k8s.kinds import Kind
+from kthena.k8s.merge import overlay
 from kthena.k8s.objects import find_condition
 from kthena.k8s.quantity import format_quantity, parse_quantity
 from kthena.k8s.shares import percentages
@@ -63,6 +64,7 @@ __all__ = [
     "hookimpl",
     "load_yaml",
     "mount_volume",
+    "overlay",
     "parse_quantity",
     "percentages",
     "set_env",

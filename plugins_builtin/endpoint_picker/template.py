@@ -5,25 +5,11 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, StrictInt, StrictStr, WithJsonSchema, field_validator
 
-from kthena import ConfigModel, Problem
+from kthena import ConfigModel, Problem, overlay
 from plugins_builtin.routing.objects import PREFIX, Object
 
 MAIN = "main"
 TOKENIZER = "tokenizer"
-
-# Items of these lists are matched by the first of the keys that they share. Other lists are replaced whole.
-_MERGE_KEYS = {
-    "containers": ("name",),
-    "initContainers": ("name",),
-    "env": ("name",),
-    "volumes": ("name",),
-    "imagePullSecrets": ("name",),
-    "volumeMounts": ("mountPath",),
-    "ports": ("name", "containerPort"),
-}
-# Each of these holds one of several alternatives, so half of the default and half of the author's is invalid.
-_REPLACED_ITEMS = frozenset({"env", "volumes", "volumeMounts"})
-_PROBE_HANDLERS = frozenset({"exec", "grpc", "httpGet", "tcpSocket"})
 
 
 class _Partial(ConfigModel):
@@ -137,21 +123,7 @@ def _loosened(path: str, security: Object) -> Iterator[str]:
     return (f"{path}.{key}" for key, loosens in found.items() if loosens)
 
 
-def merge(default: Any, written: Any, field: str = "") -> Any:
-    """A strategic merge, for the parts of a pod that the default has."""
-    if isinstance(default, dict) and isinstance(written, dict):
-        if field.endswith("Probe") and _PROBE_HANDLERS & written.keys():
-            default = {key: value for key, value in default.items() if key in written or key not in _PROBE_HANDLERS}
-        return default | {key: merge(default.get(key), value, key) for key, value in written.items()}
-    if not (field in _MERGE_KEYS and isinstance(default, list) and isinstance(written, list)):
-        return written
-    merged = list(default)
-    for item in written:
-        matches = (
-            at for key in _MERGE_KEYS[field] for at, each in enumerate(default) if each.get(key) == item.get(key)
-        )
-        if (at := next(matches, None)) is None:
-            merged.append(item)
-        else:
-            merged[at] = item if field in _REPLACED_ITEMS else merge(merged[at], item)
-    return merged
+def merge(default: Object, written: Object) -> Object:
+    # A mount that the author points at another volume must not inherit the default's `subPath` or `readOnly`.
+    spec: Object = overlay(default, written, replace_items=("volumeMounts",))
+    return spec

@@ -4,13 +4,13 @@ import random
 import pytest
 import yaml
 
-from kthena import MODEL_SERVING, PluginEntry, container, find_condition
+from kthena import MODEL_SERVING, PluginEntry, container, find_condition, overlay
 from kthena.api import names
 from kthena.cli.diff import diff
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
 from kthena.testing import Rejected, check_contract, render
 from plugins_builtin.autoscaler.health import HPA
-from plugins_builtin.preset.merging import combine, merged
+from plugins_builtin.preset.merging import combine
 from tests.support.plugins import Stamp
 from tests.support.specs import plugin, role, rolling, serving
 
@@ -34,6 +34,10 @@ def use(name="h100"):
 
 def tweaks(scope=None, **annotations):
     return plugin("demo-pod-tweaks", scope, annotations=annotations)
+
+
+def port(name, number):
+    return {"name": name, "containerPort": number}
 
 
 def rendered(chain, *presets):
@@ -144,6 +148,20 @@ def test_for_any_scopes_each_role_gets_the_presets_entry_and_the_overrides_that_
         ({"metrics": [CPU]}, {"metrics": []}, {"metrics": []}),
         ({"env": [{"name": "A"}] * 2}, {"env": []}, {"env": [{"name": "A"}] * 2}),
         ({"ports": [1]}, {"ports": [2]}, {"ports": [2]}),
+        ({"ports": [port("a", 1)]}, {"ports": [port("a", 2)]}, {"ports": [port("a", 2)]}),
+        ({"ports": [port("a", 1)]}, {"ports": [port("a", 2), port("b", 1)]}, {"ports": [port("b", 1), port("a", 2)]}),
+        ({"ports": [port("a", 1), port("b", 1)]}, {"ports": [port("b", 1)]}, {"ports": [port("a", 1), port("b", 1)]}),
+        ({"imagePullSecrets": [{"name": "a"}]}, {"imagePullSecrets": []}, {"imagePullSecrets": []}),
+        (
+            {"volumeMounts": [{"name": "a", "mountPath": "/m", "readOnly": True}]},
+            {"volumeMounts": [{"name": "b", "mountPath": "/m"}]},
+            {"volumeMounts": [{"name": "b", "mountPath": "/m", "readOnly": True}]},
+        ),
+        (
+            {"startupProbe": {"grpc": {"port": 1}, "periodSeconds": 5}},
+            {"startupProbe": {"tcpSocket": {"port": 2}}},
+            {"startupProbe": {"tcpSocket": {"port": 2}, "periodSeconds": 5}},
+        ),
         (
             {"env": [{"name": "A", "value": "1"}, {"name": "B", "value": "1"}]},
             {"env": [{"name": "C"}, {"name": "A", "valueFrom": {}}]},
@@ -163,7 +181,7 @@ def test_for_any_scopes_each_role_gets_the_presets_entry_and_the_overrides_that_
 def test_config_merges_as_a_pod_template_does(base, over, expected):
     before = json.dumps(base)
 
-    assert merged(base, over) == expected
+    assert overlay(base, over) == expected
     assert json.dumps(base) == before
 
 

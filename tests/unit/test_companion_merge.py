@@ -40,6 +40,17 @@ PORT, SERVED_PORT = {"port": 80}, {"port": 80, "protocol": "TCP"}
         pytest.param({"hard": {"cpu": 2}}, {"hard": {"cpu": "2"}}, {"hard": {"cpu": 2}}, None, id="quota"),
         pytest.param({"a": 1, "b": 2}, {"a": 9, "c": 3}, {"a": 1, "b": 2}, {"a": 1, "b": 2, "c": 3}, id="drift"),
         pytest.param({"a": {"b": 1}}, {"a": {"b": 1, "c": 2}}, {"a": {}}, {"a": {"c": 2}}, id="removed-key"),
+        pytest.param(
+            {"a": 1}, {"a": 1, "type": "ClusterIP", "clusterIP": "x"}, {"a": 1}, None, id="default-type-stays"
+        ),
+        pytest.param({"a": 1}, {"a": 1, "type": "NodePort"}, {"a": 1}, None, id="type-with-no-member-stays"),
+        pytest.param({"git": 1}, {"git": 1, "type": "Git"}, {"git": 1}, None, id="type-of-our-member-stays"),
+        pytest.param({"type": "Git"}, {"type": "Git", "git": 1}, {"type": "Git"}, None, id="member-of-our-type-stays"),
+        pytest.param({"type": "A"}, {"type": "B", "b": 1}, {"type": "A"}, {"type": "A"}, id="other-member-goes"),
+        pytest.param({"a": 1}, {"type": "B", "b": 1}, {"a": 1}, {"a": 1}, id="other-type-goes"),
+        pytest.param(
+            {"labels": {}}, {"labels": {"type": "gpu", "gpu": "a"}}, {"labels": {}}, None, id="labels-are-no-union"
+        ),
         pytest.param({}, {}, {"emptyDir": {}}, {"emptyDir": {}}, id="new-empty"),
         pytest.param(
             {"selector": {"a": "1"}},

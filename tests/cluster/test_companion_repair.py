@@ -1,0 +1,75 @@
+"""Companions that someone switches to another variant are repaired in place, on a real API server."""
+
+import pytest
+
+from tests.support.plugins import DEPLOYMENT
+from tests.support.site import SERVICE
+from tests.support.specs import plugin, role, serving
+
+EXTERNAL_NAME = {"spec": {"type": "ExternalName", "externalName": "elsewhere.example"}}
+ORDINARY = {"selector": {"app": "a"}, "ports": [{"name": "http", "port": 80}]}
+
+
+def declare(site, kind, spec):
+    body = {"apiVersion": kind.api_version, "kind": kind.kind, "metadata": {"name": "a"}, "spec": spec}
+    site.up(serving(plugins=[plugin("declare", objects=[body])]))
+
+
+def edit_and_wait(site, kind, name, patch):
+    """The spec before the edit, and after the controller's one update, which keeps the object."""
+    before = site.until(lambda: site.get(kind, name), "the companion")
+    edited = site.patch(kind, name, patch)
+    assert edited["spec"] != before["spec"]
+
+    site.until(lambda: site.get(kind, name)["spec"] != edited["spec"], "the repair")
+    site.settled()
+
+    after = site.get(kind, name)
+    assert after["metadata"]["uid"] == before["metadata"]["uid"]
+    site.condition("Reconciled", True)
+    return before["spec"], after["spec"]
+
+
+def without_addresses(spec):
+    return {key: value for key, value in spec.items() if key not in ("clusterIP", "clusterIPs")}
+
+
+def test_a_headless_service_comes_back_from_external_name(site):
+    site.up(serving(role(workers=1)))
+
+    before, after = edit_and_wait(site, SERVICE, "llm-0-server-0-0", EXTERNAL_NAME)
+
+    assert after == before and after["clusterIP"] == "None"
+    assert site.count("update", SERVICE) == 1
+
+
+@pytest.mark.parametrize("spec", [ORDINARY, ORDINARY | {"type": "ClusterIP"}], ids=["default-type", "written-type"])
+def test_an_ordinary_service_comes_back_from_external_name(site, spec):
+    declare(site, SERVICE, spec)
+
+    before, after = edit_and_wait(site, SERVICE, "a", EXTERNAL_NAME)
+
+    assert without_addresses(after) == without_addresses(before) and after["clusterIP"] not in ("", "None")
+    assert site.count("update", SERVICE) == 1
+
+
+def test_a_service_keeps_its_address_when_its_type_is_put_back(site):
+    declare(site, SERVICE, ORDINARY | {"type": "NodePort"})
+
+    before, after = edit_and_wait(site, SERVICE, "a", {"spec": {"type": "ClusterIP"}})
+
+    assert (after["type"], after["clusterIP"]) == ("NodePort", before["clusterIP"])
+
+
+def test_a_deployment_gets_its_strategy_and_its_probe_handler_back(site):
+    main = {"name": "main", "image": "app:v1", "readinessProbe": {"tcpSocket": {"port": 80}}}
+    pod = {"metadata": {"labels": {"app": "a"}}, "spec": {"containers": [main]}}
+    selector = {"matchLabels": {"app": "a"}}
+    declare(site, DEPLOYMENT, {"replicas": 0, "strategy": {"type": "Recreate"}, "selector": selector, "template": pod})
+    edited = {"spec": {"containers": [main | {"readinessProbe": {"grpc": {"port": 80}}}]}}
+
+    before, after = edit_and_wait(
+        site, DEPLOYMENT, "a", {"spec": {"strategy": {"type": "RollingUpdate"}, "template": edited}}
+    )
+
+    assert after == before
