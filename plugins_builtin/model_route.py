@@ -130,7 +130,7 @@ class ModelRoute(SplitsRoles):
 
     def _route(self, ctx: ServingContext) -> Object:
         counts = serving_groups(ctx)
-        # A rule needs a target. The shared one also reaches the pods that are left of a group that is not whole.
+        # A rule needs a target. The shared one also reaches the pods that are left of a group that lacks a role.
         shares: dict[str | None, int] = {None: 100}
         if counts and all(
             revision in self._backends(ctx) and ctx.cluster.get(MODEL_SERVER, _server_name(ctx, revision))

@@ -15,7 +15,7 @@ _REQUIRED: Object = {"name": "x", "workerReplicas": 0, "roles": []}
 _ROLE_NAMES = re.compile(r"spec\.template(\.roles(\[\d+](\.name)?)?)?")
 
 
-def salvaged(raw: Object) -> Object:
+def best_guess(raw: Object) -> Object:
     """A copy that parses, with the likeliest value or the default in the place of each one that does not."""
     mended: Object = without_nulls(raw)
     # A round fixes one level of nesting. A missing spec takes three: `spec`, `template` and `roles`.

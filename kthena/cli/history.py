@@ -15,7 +15,8 @@ from kthena.plugins.builder import ChainBuilder
 from kthena.plugins.registry import Registry
 from kthena.revisions.equality import instances_for
 from kthena.revisions.stored import Revision, RevisionData, read_revision
-from kthena.state.record import NewerRecordError, Record, decode
+from kthena.state.record import Record
+from kthena.state.record_format import DamagedRecordError, NewerRecordError, decode
 
 if TYPE_CHECKING:
     from kthena.client.client import Client
@@ -88,7 +89,10 @@ async def read_history(client: "Client", namespace: str, name: str) -> History:
     revisions = sorted((read_revision(obj, name) for obj in stored), key=lambda each: (each.number, each.created))
     config_map = await client.get(CONFIG_MAP, namespace, names.record_name(name))
     try:
-        record = (config_map and decode(config_map)) or Record()
+        record = decode(config_map) if config_map else Record()
+    except DamagedRecordError:
+        # The controller reports and rebuilds it. An undo must not wait for that.
+        record = Record()
     except NewerRecordError as error:
         raise UserError(str(error)) from None
     return History(
@@ -124,4 +128,4 @@ def _undone_chain(written: list[Object], target: RevisionData) -> list[PluginEnt
     live = [builder.instance(PluginEntry.model_validate(entry)) for entry in written]
     if any(instance.plugin is None or instance.implements("expand_chain") for instance in live):
         return list(target.plugins)
-    return [instance.entry for instance in instances_for(target, live, builder, live_is_valid=True)]
+    return [instance.entry for instance in instances_for(target, live, builder)]

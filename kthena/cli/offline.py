@@ -10,7 +10,7 @@ import orjson
 import typer
 
 from kthena.api import crd as definition
-from kthena.api.lenient import salvaged, without_echoes
+from kthena.api.lenient import best_guess, without_echoes
 from kthena.api.parsing import spelling_problems
 from kthena.api.problems import Problem, UserError
 from kthena.cli import options as opt
@@ -62,7 +62,7 @@ def _problems(manifest: Object, registry: Registry, others: list[Object]) -> lis
     misspelt = spelling_problems(manifest)
     if not misspelt:
         return preview.check_fully(manifest, registry, StaticSource(others))
-    return without_echoes(misspelt, preview.check(salvaged(manifest), registry, StaticSource(others)))
+    return without_echoes(misspelt, preview.check(best_guess(manifest), registry, StaticSource(others)))
 
 
 def read_valid(file: str, registry: Registry) -> Manifests:
@@ -112,7 +112,7 @@ def render(
             preview.simulate(document.value, registry, StaticSource(manifests.others))
             for document in manifests.servings
         ]
-        changes = [change for each in simulators for change in preview.explain(each, registry)] if explain else []
+        changes = [change for each in simulators for change in preview.explain(each)] if explain else []
     if not explain:
         print_objects([obj for simulator in simulators for obj in preview.rendered_objects(simulator)], output)
         return

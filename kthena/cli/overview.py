@@ -19,10 +19,11 @@ from kthena.cli.output import printable
 from kthena.k8s.kinds import CONFIG_MAP, POD
 from kthena.k8s.objects import Object, find_condition
 from kthena.k8s.shares import percentages
-from kthena.plan.units import Group, Replica, assemble_group
+from kthena.state.objects import view_object
 from kthena.state.pods import PodView, view_pod
-from kthena.state.record import NewerRecordError, Record, annotations_digest, decode
-from kthena.state.snapshot import view_object
+from kthena.state.record import Record, Steering, Teardown, annotations_digest
+from kthena.state.record_format import DamagedRecordError, NewerRecordError, decode
+from kthena.state.units import ObservedGroup, ObservedReplica, observe_group
 
 if TYPE_CHECKING:
     from kthena.client.client import Client
@@ -37,24 +38,33 @@ _QUIET = ("Available", "Progressing", "UpdateInProgress")
 class Overview:
     serving: Object
     record: Record
-    groups: list[Group]
+    groups: list[ObservedGroup]
 
     @classmethod
     def of(cls, serving: Object, pods: Iterable[PodView], stored: Object | None) -> "Overview":
         uid, record = serving["metadata"]["uid"], None
-        with suppress(NewerRecordError):
+        with suppress(NewerRecordError, DamagedRecordError):
             record = decode(stored) if stored and view_object(stored).owner_uid == uid else None
         record = record or Record()
         members: dict[int, list[PodView]] = {ordinal: [] for ordinal in record.groups}
         for pod in pods:
             if pod.owner_uid == uid and pod.group is not None:
                 members.setdefault(pod.group, []).append(pod)
-        return cls(serving, record, [assemble_group(n, record.groups.get(n), members[n], {}) for n in sorted(members)])
+        return cls(serving, record, [observe_group(n, record.groups.get(n), members[n], {}) for n in sorted(members)])
 
     @property
     def status(self) -> Object:
         status: Object = self.serving.get("status") or {}
         return status
+
+    @property
+    def steering(self) -> Steering:
+        """Blank where no plugin steers."""
+        return self.record.steering or Steering("")
+
+    @property
+    def pods(self) -> list[PodView]:
+        return [pod for group in self.groups for replica in group.replicas for pod in replica.pods.values()]
 
     @property
     def observed(self) -> bool:
@@ -66,20 +76,22 @@ class Overview:
     @property
     def rolled_out(self) -> bool:
         available = (find_condition(self.serving, "Available") or {}).get("status") == "True"
-        ready = all(pod.ready for group in self.groups for pod in group.pods)
-        return self.observed and available and ready and not self.record.rolling and not self.failure
+        ready = all(pod.ready for pod in self.pods)
+        return (
+            self.observed and available and ready and not (self.record.rolling or self.record.invalid or self.failure)
+        )
 
     @property
     def failure(self) -> str | None:
         """Why the rollout cannot go on by itself."""
         valid = find_condition(self.serving, "SpecValid") or {}
         refusal = f"{valid['reason']}: {valid['message']}" if valid.get("status") == "False" else None
-        return (refusal or self.record.steering.get("failure")) if self.observed else None
+        return (refusal or self.steering.failure) if self.observed else None
 
     def revisions(self) -> list[Object]:
         """Groups for each revision and, when a plugin routes traffic, the share of those that are serving."""
-        groups = Counter(group.revision for group in self.groups if not group.leaving)
-        serving = Counter(group.revision for group in self.groups if _in_traffic(group))
+        groups = Counter(group.record.revision for group in self.groups if group.record.teardown is not Teardown.REMOVE)
+        serving = Counter(group.record.revision for group in self.groups if _in_traffic(group))
         shares = percentages(serving) if self.record.routed else {}
         return [
             {"revision": label, "groups": count, "traffic": shares.get(label, 0) if self.record.routed else None}
@@ -87,7 +99,7 @@ class Overview:
         ]
 
     def progress(self) -> str:
-        status, steering = self.status, self.record.steering
+        status, steering = self.status, self.steering
         parts = [
             f"{status.get('updatedReplicas', 0)} of {self.serving['spec'].get('replicas', 1)} groups updated",
             f"{status.get('availableReplicas', 0)} available",
@@ -96,10 +108,10 @@ class Overview:
             traffic = "" if each["traffic"] is None else f" with {each['traffic']}% of traffic"
             parts.append(f"{each['revision']} has {each['groups']}{traffic}")
         paused = self.serving["metadata"].get("annotations", {}).get(names.PAUSE, "").lower() == "true"
-        return "; ".join(filter(None, [steering.get("summary"), ", ".join(parts), "paused" * paused]))
+        return "; ".join(filter(None, [steering.summary, ", ".join(parts), "paused" * paused]))
 
     def time_left(self) -> str:
-        deadline = self.record.steering.get("deadline")
+        deadline = self.steering.deadline
         return f"; {max(0, round(deadline - time.time()))} s left" if deadline else ""
 
     def as_json(self) -> Object:
@@ -107,9 +119,9 @@ class Overview:
         groups = [
             {
                 "name": names.group_name(name, group.ordinal),
-                "revision": group.revision,
+                "revision": group.record.revision,
                 "state": _group_state(group),
-                "surge": group.surge,
+                "surge": group.record.surge,
                 "roles": list(map(_replica_json, group.replicas)),
             }
             for group in self.groups
@@ -155,8 +167,12 @@ class Overview:
         add(root, None)
 
 
-def _in_traffic(group: Group) -> bool:
-    entries = [replica.pods.get(0) for replica in group.staying]
+def _staying(group: ObservedGroup) -> list[ObservedReplica]:
+    return [replica for replica in group.replicas if replica.record.teardown is not Teardown.REMOVE]
+
+
+def _in_traffic(group: ObservedGroup) -> bool:
+    entries = [replica.pods.get(0) for replica in _staying(group)]
     return bool(entries) and all(pod is not None and pod.ready and pod.serving for pod in entries)
 
 
@@ -177,18 +193,18 @@ def _worst(states: Iterable[str]) -> str:
     return min(states, key=lambda state: (state == "Ready", state in _STYLES), default="Starting")
 
 
-def _replica_state(replica: Replica) -> str:
-    states = [*map(pod_state, replica.pods.values()), *(["Starting"] * (not replica.whole))]
-    return _TEARDOWN[replica.teardown] if replica.teardown else _worst(states)
+def _replica_state(replica: ObservedReplica) -> str:
+    states = [*map(pod_state, replica.pods.values()), *(["Starting"] * (not replica.record.whole))]
+    return _TEARDOWN[replica.record.teardown] if replica.record.teardown else _worst(states)
 
 
-def _group_state(group: Group) -> str:
-    if group.teardown or group.draining:
-        return _TEARDOWN[group.teardown] if group.teardown else "Draining"
-    return _worst(map(_replica_state, group.staying))
+def _group_state(group: ObservedGroup) -> str:
+    if group.record.teardown or group.record.draining:
+        return _TEARDOWN[group.record.teardown] if group.record.teardown else "Draining"
+    return _worst(map(_replica_state, _staying(group)))
 
 
-def _replica_json(replica: Replica) -> Object:
+def _replica_json(replica: ObservedReplica) -> Object:
     pods = [
         {
             "name": pod.name,
@@ -199,8 +215,8 @@ def _replica_json(replica: Replica) -> Object:
         }
         for _, pod in sorted(replica.pods.items())
     ]
-    role_id = names.role_id(replica.role, replica.ordinal)
-    return {"id": role_id, "revision": replica.revision, "state": _replica_state(replica), "pods": pods}
+    role_id = names.role_id(replica.record.role, replica.ordinal)
+    return {"id": role_id, "revision": replica.record.revision, "state": _replica_state(replica), "pods": pods}
 
 
 async def follow(client: "Client", namespace: str, name: str) -> AsyncGenerator[Overview]:

@@ -45,7 +45,7 @@ def status(
         shown = None
         async with asyncio.timeout(timeout or None), aclosing(follow(client, namespace, name)) as overviews:
             async for overview in overviews:
-                line = "; ".join(filter(None, (overview.progress(), overview.record.steering.get("waiting"))))
+                line = "; ".join(filter(None, (overview.progress(), overview.steering.waiting)))
                 if shown != (shown := line if overview.observed else _UNSEEN):
                     print(printable(line + overview.time_left()) if overview.observed else _UNSEEN, flush=True)
                 if overview.failure:
@@ -176,8 +176,8 @@ async def _ask(verb: str, name: str, client: "Client", namespace: str) -> str:
         raise UserError(f"cannot {verb} {name}: no plugin steers its rollouts; add progressive-rollout to spec.plugins")
     if overview.record.invalid:
         raise UserError(f"cannot {verb} {name} while its spec is invalid: {overview.failure}")
-    if verb not in (accepted := steering.get("accepts", ())):
-        where = overview.failure or steering.get("summary") or "no rollout is under way"
+    if verb not in (accepted := steering.accepts):
+        where = overview.failure or steering.summary or "no rollout is under way"
         raise UserError(f"cannot {verb} {name}: {where}" + f". You can {' or '.join(accepted)} it" * bool(accepted))
     request = f"{verb} {overview.record.update} {format_time(time.time(), 'milliseconds')}"
     await client.patch(MODEL_SERVING, namespace, name, {"metadata": {"annotations": {names.ROLLOUT_REQUEST: request}}})

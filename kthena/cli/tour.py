@@ -148,7 +148,7 @@ class _Tour:
             share = sum(each["traffic"] or 0 for each in now.revisions() if each["revision"] == now.record.update)
             if share > shares[-1]:
                 shares.append(share)
-            if (check := now.record.steering.get("check")) and check not in promoted:
+            if (check := now.steering.check) and check not in promoted:
                 promoted.add(check)
                 self._story.append(f"   Its checks have no real server to judge, so stage {check} is promoted.")
                 self._request("promote", now)
@@ -176,7 +176,7 @@ class _Tour:
             self._request("abort", bad)
 
         def restored(now: Overview) -> bool:
-            settled = not now.record.steering.get("summary") and all(pod.ready for pod in _pods(now).values())
+            settled = not now.steering.summary and all(pod.ready for pod in _pods(now).values())
             return bool(now.failure) and settled and _spread(now) == _spread(good)
 
         overview = self._until("the rollback", restored)
@@ -219,7 +219,7 @@ class _Tour:
                 return overview
             if time.monotonic() > self._deadline:
                 ready = find_condition(overview.serving, "Ready") or {}
-                waiting = overview.record.steering.get("waiting")
+                waiting = overview.steering.waiting
                 cause = overview.failure or waiting or ready.get("message") or overview.progress()
                 raise UserError(f"The demo ran out of time waiting for {what}: {cause}")
             time.sleep(0.1)
@@ -230,4 +230,4 @@ def _spread(overview: Overview) -> dict[str, Object]:
 
 
 def _pods(overview: Overview) -> dict[str, PodView]:
-    return {pod.uid: pod for group in overview.groups for pod in group.pods}
+    return {pod.uid: pod for pod in overview.pods}

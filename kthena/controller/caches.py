@@ -1,4 +1,8 @@
-"""The watch caches. Each starts when it is first needed, and says which ModelServings a change concerns."""
+"""The watch caches. Each says which ModelServings a change concerns.
+
+Reading starts no watch, since plans are pure and hooks read from other threads. A reader that finds no cache raises
+`NotSynced`, and whoever called it starts the watch on the event loop and tries again.
+"""
 
 import asyncio
 from collections.abc import Callable, Collection, Coroutine, Iterable
@@ -12,8 +16,8 @@ from kthena.client.informer import Informer
 from kthena.client.store import State, Store
 from kthena.k8s.kinds import CRD, POD, Kind
 from kthena.plugins.cluster import Read
+from kthena.state.objects import Holdings, ObjectView, view_object
 from kthena.state.pods import PodView, view_pod
-from kthena.state.snapshot import Holdings, ObjectView, view_object
 
 ServingKey = tuple[str, str]
 """A ModelServing's namespace and name."""
@@ -28,7 +32,7 @@ class Watch(NamedTuple):
 
 
 class NotSynced(BaseException):
-    """A cache is still filling. It passes through hooks, which must not take it for their own failure."""
+    """A cache is not filled yet. It passes through hooks, which must not take it for their own failure."""
 
     def __init__(self, watch: Watch) -> None:
         self.watch = watch
@@ -50,22 +54,24 @@ class Caches:
         self._informers: dict[Watch, Informer] = {}
         self._settled: dict[Watch, asyncio.Event] = {}
         self._readers: dict[Kind, dict[Read, set[ServingKey]]] = {}
-        self._reads: dict[ServingKey, set[Read]] = {}
+        self._reads: dict[ServingKey, frozenset[Read]] = {}
 
     def watch_for(self, kind: Kind, namespace: str | None, *, owned: bool) -> Watch:
         return Watch(kind, namespace if self.namespaces and kind.namespaced else None, owned)
 
     def store(self, watch: Watch) -> Store[Any]:
         """Raises `NotSynced` until the first list has been answered."""
-        store = self.start(watch)
-        if store.state is State.STARTING:
+        store = self.stores.get(watch)
+        if store is None or store.state is State.STARTING:
             raise NotSynced(watch)
         return store
 
-    async def settled(self, watch: Watch, timeout: float | None = None) -> None:
-        self.start(watch)
+    async def settled(self, watch: Watch, timeout: float | None = None) -> bool:
+        """Starts the watch if need be, and says whether its first list was answered in time."""
+        store = self.start(watch)
         with suppress(TimeoutError):
             await asyncio.wait_for(self._settled[watch].wait(), timeout)
+        return store.state is not State.STARTING
 
     def definition_watch(self, kind: Kind) -> Watch | None:
         """The watch on the kind's CRD, if it could have one."""
@@ -103,9 +109,9 @@ class Caches:
                 self._settled[watch].clear()
                 informer.reconnect(anew=True)
 
-    def set_reads(self, key: ServingKey, reads: set[Read]) -> None:
+    def set_reads(self, key: ServingKey, reads: frozenset[Read]) -> None:
         """Notes what a ModelServing's last plan depended on."""
-        before = self._reads.pop(key, set())
+        before = self._reads.pop(key, frozenset())
         for read in before - reads:
             readers = self._readers[read.kind]
             readers[read].discard(key)

@@ -1,4 +1,4 @@
-"""Sends a plan's writes, and notes each in the expectations."""
+"""Sends a plan's writes, and notes each in the expectations and the outcomes."""
 
 import asyncio
 import logging
@@ -13,10 +13,10 @@ from kthena.controller.expectations import Expectations, is_labelled
 from kthena.k8s.kinds import Kind
 from kthena.k8s.objects import Object
 from kthena.plan.actions import Write
-from kthena.plan.memo import Memo
 from kthena.render.companions import Key
+from kthena.state.objects import view_object
 from kthena.state.pods import Trouble
-from kthena.state.snapshot import view_object
+from kthena.state.snapshot import Outcomes
 
 log = logging.getLogger(__name__)
 
@@ -53,9 +53,9 @@ class Executor:
     """Serves one pass over one ModelServing."""
 
     def __init__(
-        self, client: Client, expectations: Expectations, memo: Memo, serving: Object, traffic: Traffic
+        self, client: Client, expectations: Expectations, outcomes: Outcomes, serving: Object, traffic: Traffic
     ) -> None:
-        self._client, self._expectations, self._memo, self._traffic = client, expectations, memo, traffic
+        self._client, self._expectations, self._outcomes, self._traffic = client, expectations, outcomes, traffic
         self._metadata = serving["metadata"]
         self._namespace: str = self._metadata["namespace"]
         self.failed: set[Key] = set()
@@ -125,6 +125,8 @@ class Executor:
                 if error.status not in (404, 409):
                     raise
             self._expectations.deleted(write.kind, write.name, write.uid)
+            self._outcomes.written.pop(write.key, None)
+            self._outcomes.immutable.pop(write.key, None)
             return
         assert write.body is not None
         if write.verb == "create":
@@ -135,14 +137,16 @@ class Executor:
             metadata = write.body.get("metadata", {}) | {"uid": write.uid}
             result = await client.patch(write.kind, namespace, write.name, write.body | {"metadata": metadata})
         self._expectations.wrote(write.kind, result)
-        if write.digest is not None:
-            self._memo.in_sync[write.key] = (write.digest, result["metadata"]["resourceVersion"])
+        if write.companion is not None:
+            self._outcomes.written[write.key] = (write.companion.digest, result["metadata"]["resourceVersion"])
 
     async def _explain(self, write: Write, error: ApiError) -> None:
         is_stale = error.status == 409 or (error.status == 404 and write.verb != "create")
         if error.outcome_unknown or is_stale:
             self._expectations.in_doubt(write.kind, write.name)
-        if not is_stale:
+        if write.verb == "update" and write.companion and write.companion.replaceable and _is_immutable(error):
+            self._outcomes.immutable[write.key] = write.companion.digest
+        elif not is_stale:
             reason = "ApiUnavailable" if error.outcome_unknown else _REASONS[write.verb]
             self.troubles.append(Trouble(reason, f"cannot {write}: {error}"))
         elif write.verb == "create":
@@ -171,3 +175,8 @@ class Executor:
             found = await self._client.patch(kind, self._namespace, found["metadata"]["name"], patch)
         self._expectations.wrote(kind, found)
         return True
+
+
+def _is_immutable(error: ApiError) -> bool:
+    """The API server has no reason code for this. These are the phrases of its own checks and of CRDs' rules."""
+    return error.status == 422 and any(phrase in str(error) for phrase in ("immutable", "may not change"))

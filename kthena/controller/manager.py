@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from kthena.api.names import MODEL_SERVING
@@ -18,12 +18,12 @@ from kthena.controller.hook_runner import DEFAULT_TIMEOUT_SECONDS, HookRunner
 from kthena.controller.reconciler import Reconciler
 from kthena.controller.status_writes import status_differs
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
-from kthena.plan.memo import Memo, Outcome
-from kthena.plan.planner import plan
+from kthena.plan.cache import Cache
+from kthena.plan.planner import plan, status_after
 from kthena.plugins.cluster import UnreadableError
 from kthena.plugins.registry import Registry
-from kthena.state.record import NewerRecordError
-from kthena.state.snapshot import Observed
+from kthena.state.record_format import NewerRecordError
+from kthena.state.snapshot import Outcome, Outcomes, Snapshot
 
 log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -48,7 +48,7 @@ class Manager:
         self.queue: WorkQueue[ServingKey] = WorkQueue(self._reconcile, options.workers)
         self.caches = Caches(client, self._spawn, self.queue.add, options.namespaces)
         self._recorder = Recorder(client, EVENT_SOURCE)
-        hooks = HookRunner(self.queue.add, options.hook_timeout)
+        hooks = HookRunner(self.caches, self.queue.add, options.hook_timeout)
         self.reconciler = Reconciler(client, self.caches, registry, self._recorder, hooks, own_namespace)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -110,7 +110,7 @@ class Manager:
                 raise UnreadableError(store.error)
         return sorted((view.namespace, view.name) for store in stores for view in store.all())
 
-    async def observe(self, key: ServingKey, look: Callable[[Observed, Memo], _T]) -> _T | None:
+    async def observe(self, key: ServingKey, look: Callable[[Snapshot, Cache], _T]) -> _T | None:
         """Calls a pure function on a ModelServing as it stands, once every cache that it needs is filled."""
         while True:
             try:
@@ -118,23 +118,22 @@ class Manager:
                 if serving is None:
                     return None
                 tracked = self.reconciler.track(key, serving)
-                return look(Observed(serving, tracked.world), tracked.memo)
+                return look(Snapshot(serving, tracked.world, Outcomes(), time.time()), tracked.cache)
             except NotSynced as waiting:
                 await self.caches.settled(waiting.watch)
 
 
-def describe_next_plan(observed: Observed, memo: Memo) -> list[str]:
+def describe_next_plan(snapshot: Snapshot, cache: Cache) -> list[str]:
     """The writes that the controller would make next if the API server accepts the new pods, and its warnings."""
+    snapshot = replace(snapshot, outcomes=Outcomes(warned=frozenset()))
     try:
-        while (decided := plan(observed, memo, time.time())).dry_run is not None:
-            memo.dry_runs[decided.dry_run.key] = Outcome(time.time())
+        while (made := plan(snapshot, cache)).dry_run is not None:
+            snapshot.outcomes.dry_runs[made.dry_run.key] = Outcome(snapshot.now)
     except (NewerRecordError, UnreadableError) as error:
         return [f"warning: {error}"]
-    lines = [f"would {write}" for write in decided.writes]
-    lines += [f"would call {call.hook} of {call.instance.name} for {call.subject}" for call in decided.calls]
-    if decided.report is not None:
-        memo.warned = set()
-        status, warnings = decided.report(())
-        lines += ["would update the status"] * status_differs(observed.serving, status)
-        lines += [f"warning: {each.reason}: {each.message}" for each in warnings]
+    lines = [f"would {write}" for write in made.writes]
+    lines += [f"would call {call.hook} of {call.instance.name} for {about}" for _, about, call in made.effects.calls]
+    if report := status_after(made):
+        lines += ["would update the status"] * status_differs(snapshot.serving, report.status)
+        lines += [f"warning: {each.reason}: {each.message}" for each in report.warnings]
     return lines

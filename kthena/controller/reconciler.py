@@ -12,29 +12,29 @@ from kthena.client.client import ApiError, Client
 from kthena.client.events import Recorder
 from kthena.client.queue import Result
 from kthena.controller.caches import Caches, NotSynced, ServingKey
+from kthena.controller.dry_runs import DryRunner
 from kthena.controller.executor import Executor, Traffic
 from kthena.controller.expectations import Expectations
 from kthena.controller.hook_runner import HookRunner
 from kthena.controller.status_writes import status_can_wait, status_differs
 from kthena.controller.world import CachedWorld
-from kthena.k8s.kinds import POD
+from kthena.k8s.kinds import CONTROLLER_REVISION, POD
 from kthena.k8s.objects import Object
-from kthena.plan.actions import DryRun, Plan
-from kthena.plan.conditions import stalled_status
-from kthena.plan.memo import Memo, Outcome
-from kthena.plan.planner import plan
+from kthena.plan.cache import Cache
+from kthena.plan.planner import Plan, plan, status_after
+from kthena.plan.status.conditions import stalled_status
+from kthena.plan.status.report import Report
 from kthena.plugins.cluster import UnreadableError
 from kthena.plugins.registry import Registry
 from kthena.state.pods import Trouble
-from kthena.state.record import NewerRecordError
-from kthena.state.snapshot import Observed
+from kthena.state.record_format import NewerRecordError
+from kthena.state.snapshot import Outcome, Outcomes, Snapshot
 
 log = logging.getLogger(__name__)
 
 # The watch event for a write starts the next pass. This is for when it does not come.
 _RECHECK_SECONDS = 1.0
 _MERGE_STATUS_SECONDS = 1.0
-_DRY_RUN_TRIES = 5
 
 
 @dataclass
@@ -42,13 +42,14 @@ class Tracked:
     """What is kept in memory for one ModelServing uid."""
 
     uid: str
-    memo: Memo
-    expectations: Expectations
     world: CachedWorld
+    cache: Cache
+    outcomes: Outcomes
+    expectations: Expectations
+    dry_runner: DryRunner
     written: Object | None = None
     """The object as our last status write left it, which may be ahead of the cache."""
     status_due: float | None = None
-    unanswered_dry_runs: int = 0
     logged: set[str] = field(default_factory=set)
     groups: Mapping[str, int] = field(default_factory=dict)
     rebuilds: Counter[str] = field(default_factory=Counter)
@@ -67,25 +68,29 @@ class Reconciler:
     tracked: dict[ServingKey, Tracked] = field(default_factory=dict)
 
     async def reconcile(self, key: ServingKey) -> Result:
-        try:
-            serving = self.serving(key)
-            await self._sweep(key, serving)
-            if serving is None:
-                self.tracked.pop(key, None)
-                self.caches.set_reads(key, set())
-                return Result()
-            tracked = self.track(key, serving)
-            await tracked.expectations.settle_doubts(self.client)
-            if not tracked.expectations.caught_up():
-                return Result(None, _RECHECK_SECONDS)
-            return await self._pass(key, tracked)
-        except NotSynced as waiting:
-            # Briefly, so that a kind which is slow to list does not keep a worker from other ModelServings.
-            await self.caches.settled(waiting.watch, _RECHECK_SECONDS)
-            return Result(None, 0)
-        except ApiError as error:
-            log.warning("%s/%s: %s", *key, error)
-            return Result(failed=True)
+        while True:
+            try:
+                return await self._reconcile(key)
+            except NotSynced as waiting:
+                # Briefly, so that a kind which is slow to list does not keep a worker from other ModelServings.
+                if not await self.caches.settled(waiting.watch, _RECHECK_SECONDS):
+                    return Result(None, 0)
+            except ApiError as error:
+                log.warning("%s/%s: %s", *key, error)
+                return Result(failed=True)
+
+    async def _reconcile(self, key: ServingKey) -> Result:
+        serving = self.serving(key)
+        await self._sweep(key, serving)
+        if serving is None:
+            self.tracked.pop(key, None)
+            self.caches.set_reads(key, frozenset())
+            return Result()
+        tracked = self.track(key, serving)
+        await tracked.expectations.settle_doubts(self.client)
+        if not tracked.expectations.caught_up():
+            return Result(None, _RECHECK_SECONDS)
+        return await self._pass(key, tracked)
 
     def serving(self, key: ServingKey) -> Object | None:
         view = self.caches.store(self.caches.watch_for(MODEL_SERVING, key[0], owned=False)).get(*key)
@@ -105,55 +110,84 @@ class Reconciler:
         uid = serving["metadata"]["uid"]
         if key not in self.tracked or self.tracked[key].uid != uid:
             world = CachedWorld(self.caches, key, uid, self.controller_namespace)
-            self.tracked[key] = Tracked(uid, Memo(self.registry), Expectations(self.caches, key[0]), world)
+            outcomes, expectations = Outcomes(), Expectations(self.caches, key[0])
+            dry_runner = DryRunner(self.client, key[0], outcomes)
+            self.tracked[key] = Tracked(uid, world, Cache(self.registry), outcomes, expectations, dry_runner)
         return self.tracked[key]
 
     async def _pass(self, key: ServingKey, tracked: Tracked) -> Result:
         serving = self.serving(key)
         if serving is None or serving["metadata"]["uid"] != tracked.uid:
             return Result(None, 0)
-        now, started = self.clock(), time.perf_counter()
+        now, started, outcomes = self.clock(), time.perf_counter(), tracked.outcomes
         try:
-            decided = plan(Observed(serving, tracked.world), tracked.memo, now)
+            made = plan(Snapshot(serving, tracked.world, outcomes, now), tracked.cache)
         except Exception as error:
             return await self._stall(serving, tracked, error)
         # A large ModelServing takes long to plan, and gets at most a third of the loop's time for it.
-        next_turn = started + 3 * (time.perf_counter() - started)
-        self.caches.set_reads(key, decided.reads)
-        self._log_crashes(key, tracked, decided)
-        if decided.dry_run is not None:
-            await self._dry_run(key[0], decided.dry_run, tracked)
+        next_turn, effects = started + 3 * (time.perf_counter() - started), made.effects
+        self.caches.set_reads(key, made.reads)
+        self._log_crashes(key, tracked, made)
+        if made.dry_run is not None:
+            await tracked.dry_runner.run(made.dry_run, now)
             return Result(None, 0)
-        executor = Executor(self.client, tracked.expectations, tracked.memo, serving, self.traffic)
-        if not await self._confirm_lost(key, decided.presumed_lost, executor):
+        outcomes.hooks = {each: outcomes.hooks[each] for each in effects.awaited if each in outcomes.hooks}
+        executor = Executor(self.client, tracked.expectations, outcomes, serving, self.traffic)
+        if not await self._confirm_lost(key, effects.presumed_lost, executor):
             return Result(failed=True)
-        self.hooks.start(key, tracked.memo, decided.calls)
-        if await executor.in_order(decided.memory):
-            tracked.groups = decided.groups
-            tracked.rebuilds.update(decided.rebuilds)
-            await asyncio.gather(*(self.recorder.emit_now(serving, *event) for event in decided.evidence))
-            for step in filter(None, decided.steps):
-                await executor.together(step)
-            for event in decided.events:
-                self.recorder.emit(serving, *event)
+        self.hooks.start(key, outcomes, effects.calls)
+        if recorded := await executor.in_order(made.memory):
+            await self._carry_out(key, serving, made, executor)
         elif not executor.troubles:
             # We were behind someone else's write, so the plan's status is out of date too.
             return Result(failed=True)
-        if decided.report is not None:
-            status, warnings = decided.report(executor.troubles)
-            for warning in warnings:
-                # The message stays on the object: the API server's refusals can quote env values.
-                log.warning("%s/%s: %s; `kthena status` has the cause", *key, warning.reason)
-                self.recorder.emit(serving, *warning)
-            acted = bool(decided.writes) and not (executor.failed or warnings)
-            due = tracked.status_due or now + _MERGE_STATUS_SECONDS
-            tracked.status_due = None
-            if self.clock() < due and status_can_wait(serving, status, another_pass_follows=acted):
-                tracked.status_due, decided.wake_at = due, min(due, decided.wake_at or due)
-            else:
-                await self._write_status(serving, tracked, status)
-        again_in = None if decided.wake_at is None else decided.wake_at - self.clock()
-        return Result(bool(executor.failed or decided.hook_errors), again_in, max(0.0, next_turn - time.perf_counter()))
+        if self._note_revision_writes(outcomes, made, executor):
+            # The next plan heals from the revisions that are stored, and reports the refusal.
+            return Result(None, 0)
+        if report := status_after(made, executor.troubles, recorded=recorded):
+            acted = bool(made.writes) and not (executor.failed or report.warnings)
+            await self._report(key, serving, report, now, another_pass_follows=acted)
+        wake_at = min(filter(None, (effects.wake_at, tracked.status_due)), default=None)
+        again_in = None if wake_at is None else wake_at - self.clock()
+        return Result(bool(executor.failed or effects.hook_errors), again_in, max(0.0, next_turn - time.perf_counter()))
+
+    async def _carry_out(self, key: ServingKey, serving: Object, made: Plan, executor: Executor) -> None:
+        tracked, effects = self.tracked[key], made.effects
+        tracked.groups, tracked.outcomes.announced = made.groups, made.announced
+        tracked.rebuilds.update(effects.rebuilds)
+        for decision in effects.decisions if log.isEnabledFor(logging.DEBUG) else ():
+            log.debug("%s/%s: %s", *key, decision)
+        await asyncio.gather(*(self.recorder.emit_now(serving, *event) for event in effects.evidence))
+        for step in filter(None, made.steps):
+            await executor.together(step)
+        for event in effects.events:
+            self.recorder.emit(serving, *event)
+
+    def _note_revision_writes(self, outcomes: Outcomes, made: Plan, executor: Executor) -> bool:
+        """Says whether one was refused."""
+        writes = [write for write in made.memory if write.kind == CONTROLLER_REVISION]
+        refused = next((write for write in writes if write.key in executor.failed), None)
+        if refused is not None:
+            failures = outcomes.refused_revision.failures + 1 if outcomes.refused_revision else 0
+            outcomes.refused_revision = Outcome(self.clock(), (refused.name, executor.troubles[0]), failures=failures)
+        elif writes:
+            outcomes.refused_revision = None
+        return refused is not None
+
+    async def _report(
+        self, key: ServingKey, serving: Object, report: Report, now: float, *, another_pass_follows: bool
+    ) -> None:
+        tracked = self.tracked[key]
+        tracked.outcomes.warned = report.warned
+        for warning in report.warnings:
+            # The message stays on the object: the API server's refusals can quote env values.
+            log.warning("%s/%s: %s; `kthena status` has the cause", *key, warning.reason)
+            self.recorder.emit(serving, *warning)
+        due, tracked.status_due = tracked.status_due or now + _MERGE_STATUS_SECONDS, None
+        if self.clock() < due and status_can_wait(serving, report.status, another_pass_follows=another_pass_follows):
+            tracked.status_due = due
+        else:
+            await self._write_status(serving, tracked, report.status)
 
     async def _stall(self, serving: Object, tracked: Tracked, error: Exception) -> Result:
         """No plan could be made. Pods are left alone, and the status says why."""
@@ -168,32 +202,11 @@ class Reconciler:
             self.recorder.emit(serving, "Warning", *trouble)
         return Result(failed=True)
 
-    def _log_crashes(self, key: ServingKey, tracked: Tracked, decided: Plan) -> None:
-        crashes = {error.for_log() for error in decided.hook_errors if error.crash}
+    def _log_crashes(self, key: ServingKey, tracked: Tracked, made: Plan) -> None:
+        crashes = {error.for_log() for error in made.effects.hook_errors if error.crash}
         for message in crashes - tracked.logged:
             log.error("%s/%s: %s", *key, message)
         tracked.logged = crashes
-
-    async def _dry_run(self, namespace: str, dry_run: DryRun, tracked: Tracked) -> None:
-        refusal, memo = None, tracked.memo
-        for pod in dry_run.pods:
-            try:
-                await self.client.create(POD, namespace, pod, dry_run=True)
-            except ApiError as error:
-                # A hiccup says nothing about the pods. One that lasts, such as a broken webhook, is reported.
-                if (error.outcome_unknown or error.status == 429) and tracked.unanswered_dry_runs < _DRY_RUN_TRIES:
-                    tracked.unanswered_dry_runs += 1
-                    raise
-                # The name is checked last. And the quota has room once the old pods are gone.
-                if error.status != 409 and not any(text in str(error) for text in ("exceeded quota", *dry_run.excuses)):
-                    refusal = f"the API server refuses pod {pod['metadata']['name']}: {error}"
-                    break
-        if refusal is None:
-            tracked.unanswered_dry_runs = 0
-        before = memo.dry_runs.get(dry_run.key)
-        memo.dry_runs = {
-            dry_run.key: Outcome(self.clock(), error=refusal, failures=min(16, before.failures + 1) if before else 0)
-        }
 
     async def _confirm_lost(self, key: ServingKey, pod_names: Sequence[str], executor: Executor) -> bool:
         """Whether these pods are really gone. A cache can lag behind another controller's writes, or miss a label."""

@@ -9,7 +9,7 @@ from kthena.controller.caches import Caches, ServingKey
 from kthena.k8s.kinds import POD, Kind
 from kthena.k8s.objects import Object
 from kthena.plugins.cluster import ANY_SCHEMA, Read, UnreadableError, schema_in
-from kthena.state.snapshot import Holdings, ObjectView
+from kthena.state.objects import Holdings, ObjectView
 
 
 class CachedWorld:

@@ -7,14 +7,12 @@ from kthena.api.names import Label
 from kthena.k8s.kinds import POD
 from kthena.k8s.objects import Object, differences, format_path
 from kthena.offline.render import require_reconciled, simulate
-from kthena.offline.simulator import Simulator
-from kthena.plan.planner import survey
-from kthena.plan.situation import Situation
+from kthena.plan.assess import Assessment
+from kthena.plan.context import PlanContext
 from kthena.plugins.cluster import Source
 from kthena.plugins.registry import Registry
-from kthena.revisions.equality import applied_plugins
+from kthena.revisions.equality import Comparison, applied_plugins
 from kthena.revisions.meaning import template_meaning
-from kthena.state.snapshot import Observed
 
 _NEVER = 1e9
 
@@ -48,26 +46,28 @@ class Impact:
 
 def impact(old: Object, new: Object, registry: Registry, old_others: Source, new_others: Source) -> Impact:
     simulator = simulate(old, registry, old_others)
-    before, old_uids = _look(simulator), {pod.name: pod.uid for pod in simulator.world.pods()}
+    before, old_uids = simulator.assess(), {pod.name: pod.uid for pod in simulator.world.pods()}
     old_pods = {name: body for (kind, name), body in simulator.created.items() if kind == POD}
     # The running pods are older than anything that the edit asks for.
     simulator.now += 1
     simulator.apply(new, new_others)
-    old_roles = [role.name for role in before.spec.template.roles if role.replicas]
-    serving, existing = [_serving(before, old_roles)], [len(before.groups)]
+    old_roles = [role.name for role in before.ctx.spec.template.roles if role.replicas]
+    serving, existing = [_serving(before, old_roles)], [len(before.groups.units)]
     stages: list[str] = []
     for made in simulator.plans():
-        for call in made.calls:
+        for call in made.effects.calls:
             # Every check passes here, so there is no need to play each of its repeats through a long pause.
-            simulator.memo.outcomes[call.id] = replace(simulator.memo.outcomes[call.id], at=simulator.now + _NEVER)
-        situation = _look(simulator)
-        serving.append(_serving(situation, old_roles))
-        existing.append(sum(any(group.pods) for group in situation.groups))
-        stages += filter(None, [situation.old_record.steering.get("summary")])
+            simulator.outcomes.hooks[call.id] = replace(simulator.outcomes.hooks[call.id], at=simulator.now + _NEVER)
+        state = simulator.assess()
+        serving.append(_serving(state, old_roles))
+        existing.append(sum(any(group.pods) for group in state.groups.units))
+        stages += filter(None, [state.ctx.record.steering and state.ctx.record.steering.summary])
     require_reconciled(simulator)
-    after = _look(simulator)
+    after = simulator.assess()
     roles = {
-        name: RoleImpact(name) for each in (after, before) for name in (role.name for role in each.spec.template.roles)
+        name: RoleImpact(name)
+        for each in (after, before)
+        for name in (role.name for role in each.ctx.spec.template.roles)
     }
     new_uids = {pod.name: pod.uid for pod in simulator.world.pods()}
     for name in dict.fromkeys([*old_uids, *new_uids]):
@@ -83,7 +83,7 @@ def impact(old: Object, new: Object, registry: Registry, old_others: Source, new
         # A staged rollout may leave the groups under other ordinals.
         moved = min(role.added, role.removed)
         role.replaced, role.added, role.removed = role.replaced + moved, role.added - moved, role.removed - moved
-        role.reasons = _reasons(role.role, before, after) if role.replaced else []
+        role.reasons = _reasons(role.role, before.ctx, after.ctx) if role.replaced else []
     if unshown := {role.role for role in roles.values() if role.replaced and not role.old_pods}:
         # No name was used again, so compare with the pods of a fresh start, which have the old names.
         fresh = simulate(new, registry, new_others).created
@@ -95,21 +95,17 @@ def impact(old: Object, new: Object, registry: Registry, old_others: Source, new
     return Impact(list(roles.values()), min(serving), max(existing), outage, list(dict.fromkeys(stages)))
 
 
-def _look(simulator: Simulator) -> Situation:
-    return survey(Observed(simulator.serving, simulator.world), simulator.memo, simulator.now)
-
-
-def _serving(situation: Situation, old_roles: Collection[str]) -> int:
+def _serving(state: Assessment, old_roles: Collection[str]) -> int:
     """Groups in traffic that have a ready replica of each role. One that a role rollout is adding is not missed."""
     serving = 0
-    for group in situation.groups:
-        needed = {each.role for each in group.staying if each.role in old_roles or not situation.by_role}
+    for group in state.groups.units:
+        needed = {each.role for each in group.staying if each.role in old_roles or not state.ctx.rules.mixes_revisions}
         ready = {each.role for each in group.replicas if each.ready}
         serving += bool(ready) and needed <= ready and not group.draining
     return serving
 
 
-def _reasons(role: str, before: Situation, after: Situation) -> list[str]:
+def _reasons(role: str, before: PlanContext, after: PlanContext) -> list[str]:
     old, new = before.live.data, after.live.data
     assert old is not None and new is not None
     reasons = []
@@ -124,10 +120,12 @@ def _reasons(role: str, before: Situation, after: Situation) -> list[str]:
     for key, left, right in templates:
         changed = differences(template_meaning(left), template_meaning(right), (key,))
         reasons += [f"{format_path(path)} changed" for path, _, _ in changed]
-    chains = [applied_plugins(data, role, after.memo.builder) for data in (old, new)]
+    chains = [applied_plugins(data, role, after.cache.builder) for data in (old, new)]
     if chains[0] != chains[1]:
         edited = sorted({name for left, right in zip(*chains, strict=True) for name, _ in set(left) ^ set(right)})
         reasons += [f"plugin {name} changed" for name in edited] or ["the plugins' order changed"]
+    if not reasons and after.revisions.compare(before.update, role) is Comparison.REPLACE:
+        reasons.append("the plugins shape its pods differently, as other roles have changed")
     if after.restart_times.get(role) != before.restart_times.get(role):
         reasons.append("a restart was asked for")
     steered = after.live.chain.implementing("steer_rollout")

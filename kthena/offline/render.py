@@ -13,14 +13,11 @@ from kthena.api.problems import Problem, UserError
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
 from kthena.k8s.objects import Object, clone, differences, find_condition, format_path
 from kthena.offline.simulator import Simulator
-from kthena.plan.memo import Memo
-from kthena.plan.planner import survey
 from kthena.plugins.builder import ChainBuilder
 from kthena.plugins.chain import Chain
 from kthena.plugins.cluster import Cluster, Source
 from kthena.plugins.registry import Registry
 from kthena.render.live import read_live
-from kthena.state.snapshot import Observed
 
 # The webhook simulates on the controller's event loop.
 _SIMULATED_PODS = 512
@@ -98,12 +95,12 @@ class Change:
     new: Any
 
 
-def explain(simulator: Simulator, registry: Registry) -> Iterator[Change]:
+def explain(simulator: Simulator) -> Iterator[Change]:
     """Who changed what in each role's first pods, found by running ever longer prefixes of the chain."""
-    situation = survey(Observed(simulator.serving, simulator.world), Memo(registry), simulator.now)
-    blueprint = situation.catalog.blueprint(situation.update)
+    assessed = simulator.assess().ctx
+    blueprint = assessed.revisions.blueprint(assessed.update)
     assert blueprint is not None
-    cluster, instances = situation.recall.cluster(), blueprint.chain.implementing("on_pod_create")
+    cluster, instances = assessed.cache.cluster(), blueprint.chain.implementing("on_pod_create")
     contexts = [
         blueprint.pod_context(cluster, 0, role.name, 0, worker)
         for role in blueprint.roles.values()

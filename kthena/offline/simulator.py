@@ -12,19 +12,23 @@ from kthena.api.problems import UserError
 from kthena.k8s.kinds import CONFIG_MAP, POD, Kind
 from kthena.k8s.objects import Object, clone, merge_patch
 from kthena.k8s.times import format_time
-from kthena.plan.actions import Plan, Write
-from kthena.plan.memo import Memo, Outcome
-from kthena.plan.planner import plan
+from kthena.plan.actions import Event, Write
+from kthena.plan.assess import Assessment, assess
+from kthena.plan.cache import Cache
+from kthena.plan.planner import Plan, plan, status_after
 from kthena.plugins.cluster import Cluster, Read, Source, StaticSource
 from kthena.plugins.registry import Registry
 from kthena.plugins.steering import Check
 from kthena.render.live import read_chain
+from kthena.state.objects import Holdings, ObjectView, view_object
 from kthena.state.pods import PodView, view_pod
-from kthena.state.snapshot import Holdings, ObjectView, Observed, view_object
+from kthena.state.snapshot import Outcome, Outcomes, Snapshot
 
 PLACEHOLDER_UID = "00000000-0000-0000-0000-000000000000"
 # A plan that does nothing this many times in a row is waiting for something that only a real cluster can give.
 _IDLE_PLANS = 20
+# Companions may build on one another, a plan for each link. After this many, one of them never comes to rest.
+_COMPANION_PLANS = 50
 _SET_BY_SERVER = ("uid", "resourceVersion", "creationTimestamp")
 
 
@@ -77,7 +81,7 @@ class MemoryWorld:
 class Simulator:
     def __init__(self, registry: Registry, now: float) -> None:
         self.world = MemoryWorld(StaticSource())
-        self.memo = Memo(registry)
+        self.cache, self.outcomes = Cache(registry), Outcomes()
         self.now = now
         self.serving: Object = {}
         self.created: dict[tuple[Kind, str], Object] = {}
@@ -91,33 +95,50 @@ class Simulator:
         metadata.pop("deletionTimestamp", None)
         self.serving = {**clone(manifest), "metadata": metadata, "status": self.serving.get("status", {})}
 
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.serving, self.world, self.outcomes, self.now)
+
+    def assess(self) -> Assessment:
+        return assess(self.snapshot(), self.cache)
+
     def settle(self) -> None:
         for _ in self.plans():
             pass
 
     def plans(self) -> Iterator[Plan]:
         """Each plan, after it has been carried out. New pods turn ready only when there is nothing else to do."""
-        idle = 0
+        idle = restless = 0
         while idle < _IDLE_PLANS:
-            result = plan(Observed(self.serving, self.world), self.memo, self.now)
-            if result.hook_errors:
-                raise UserError("\n".join(dict.fromkeys(map(str, result.hook_errors))))
-            if result.dry_run is not None:
-                self.memo.dry_runs[result.dry_run.key] = Outcome(self.now)
+            made = plan(self.snapshot(), self.cache)
+            effects = made.effects
+            if effects.hook_errors:
+                raise UserError("\n".join(dict.fromkeys(map(str, effects.hook_errors))))
+            if made.dry_run is not None:
+                self.outcomes.dry_runs[made.dry_run.key] = Outcome(self.now)
                 continue
-            for write in result.writes:
-                self._write(write)
-            for call in result.calls:
-                self.memo.outcomes[call.id] = Outcome(self.now, Check(True))
-            if result.report is not None:
-                self.serving["status"] = result.report(())[0]
-            yield result
-            if result.writes or result.calls or self._start_pods():
-                idle = 0 if any(result.steps) else idle + 1
-            elif result.wake_at is None:
+            restless = 0 if any(write.kind == POD for write in made.writes) else restless + any(made.steps)
+            if restless > _COMPANION_PLANS and effects.wake_at != self.now:
+                _blame_restless_companions(made)
+            self.carry_out(made, Check(True))
+            yield made
+            if made.writes or effects.calls or self._start_pods():
+                idle = 0 if any(made.steps) else idle + 1
+            elif effects.wake_at is None:
                 return
             else:
-                self.now, idle = result.wake_at, idle + 1
+                self.now, idle = effects.wake_at, idle + 1
+
+    def carry_out(self, made: Plan, verdict: Check) -> list[Event]:
+        """Every hook call ends at once, a check with this verdict. Gives the new warnings."""
+        for write in made.writes:
+            self._write(write)
+        for call in made.effects.calls:
+            self.outcomes.hooks[call.id] = Outcome(self.now, verdict)
+        self.outcomes.announced = made.announced
+        if (report := status_after(made)) is None:
+            return []
+        self.serving["status"], self.outcomes.warned = report.status, report.warned
+        return report.warnings
 
     def _write(self, write: Write) -> None:
         if write.verb == "delete":
@@ -152,7 +173,7 @@ class Simulator:
     def _start_companions(self) -> bool:
         """Gives each companion that has no status the one that a plugin simulates for it, if any."""
         metadata, started = self.serving["metadata"], False
-        chain = read_chain(self.serving, self.memo.builder, Cluster(self.world, metadata["namespace"], {}))
+        chain = read_chain(self.serving, self.cache.builder, Cluster(self.world, metadata["namespace"], {}))
         record = CONFIG_MAP, names.record_name(metadata["name"])
         for kind in sorted(chain.simulated_kinds, key=repr):
             for body in [view.body for view in self.world.children(kind).values() if (kind, view.name) != record]:
@@ -160,3 +181,11 @@ class Simulator:
                     self._put(kind, body | {"status": status})
                     started = True
         return started
+
+
+def _blame_restless_companions(made: Plan) -> None:
+    for companion in filter(None, (write.companion for write in made.writes)):
+        raise UserError(
+            f"plugin {companion.plugin!r} returns something else on each call, such as {companion.kind.kind} "
+            f"{companion.name}; the controller would never stop writing it"
+        )

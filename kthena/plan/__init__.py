@@ -1,1 +1,1 @@
-"""Decides what to do about one ModelServing: scaling, recovery, rollout and status. Pure: it does no I/O."""
+"""Decides what to do with one ModelServing, with no I/O. Start at `planner.plan`."""

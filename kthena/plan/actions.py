@@ -1,35 +1,65 @@
-"""The planner's output."""
+"""What a plan is made of: decisions about units, and the writes, calls and events that follow from them."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, fields
+from enum import StrEnum
+from typing import Literal, NamedTuple
 
 from kthena.k8s.kinds import Kind
 from kthena.k8s.objects import Object
-from kthena.plugins.cluster import Read
-from kthena.plugins.instance import HookError, PluginInstance
-from kthena.render.companions import Key
+from kthena.plugins.calls import BlockingCall
+from kthena.plugins.instance import HookError
+from kthena.render.companions import Companion, Key
 from kthena.state.pods import Trouble
+from kthena.state.snapshot import CallId
+from kthena.state.units import ReplicaId
 
-Verb = Literal["create", "update", "patch", "delete"]
 # Keeps one pass to a few seconds, so that status, recovery and edits are not held up by a large bring-up.
 MAX_CREATES = 500
 
 
+class Action(StrEnum):
+    CREATE = "create"
+    KEEP = "keep"
+    """It was draining or a surge, and becomes an ordinary unit again."""
+    DRAIN = "drain"
+    REPLACE = "replace"
+    """It comes back on the update revision."""
+    REBUILD = "rebuild"
+    """It comes back on its own revision."""
+    REMOVE = "remove"
+
+
+class Decision(NamedTuple):
+    """About a group, or about one of its replicas. A unit with no decision stays as it is."""
+
+    action: Action
+    group: int
+    replica: ReplicaId | None
+    reason: str
+    revision: str = ""
+    """What to create it from."""
+    surge: bool = False
+
+    def __str__(self) -> str:
+        replica = f", {self.replica[0]}-{self.replica[1]}" if self.replica else ""
+        return f"{self.action} group {self.group}{replica}: {self.reason}"
+
+
 @dataclass(frozen=True, slots=True)
 class Write:
-    verb: Verb
+    verb: Literal["create", "update", "patch", "delete"]
     kind: Kind
     name: str
     body: Object | None = None
     uid: str | None = None
     """The object that this is meant for. Another of the same name is left alone."""
     lane: Hashable = None
-    """Creates that would fail for the same reason. After one is refused, the rest are not tried."""
+    """Shared by creates that would fail for the same reason. After one is refused, the rest are not tried."""
     needs: tuple[Key, ...] = ()
     """It is skipped if an earlier write to one of these failed."""
-    digest: str | None = None
-    """For a companion: the version of it that this write brings about."""
+    companion: Companion | None = None
+    """The companion that it creates or repairs."""
 
     @property
     def key(self) -> Key:
@@ -45,57 +75,71 @@ class Event(NamedTuple):
     message: str
 
 
-@dataclass(frozen=True, slots=True)
-class HookCall:
-    """A call to a hook that does I/O. Its outcome comes back through `Memo.outcomes`."""
+class HookCall(NamedTuple):
+    """Its outcome comes back in a later snapshot, under its id."""
 
-    id: tuple[str, str]
-    """What it is about (a pod's uid, or a check), and which instance."""
-    instance: PluginInstance
-    hook: str
+    id: CallId
     subject: str
-    arguments: Callable[[], dict[str, Any]]
-    check: Callable[[Any], Any]
+    call: BlockingCall
 
 
-@dataclass(frozen=True)
-class DryRun:
+class DryRun(NamedTuple):
     """Pods that the API server must accept before a rollout deletes anything."""
 
     key: Hashable
     pods: Sequence[Object]
     excuses: Sequence[str] = ()
-    """Parts of refusals that say nothing against the pods."""
+    """In lower case: parts of refusals that say nothing against the pods."""
 
 
-@dataclass
-class Plan:
-    """What to do, in the order of these fields."""
+@dataclass(slots=True)
+class Effects:
+    """What a step has to say besides its result. Each step fills one of its own, and they are added up."""
 
-    dry_run: DryRun | None = None
-    """When set, nothing else holds: try these pods, note the outcome in the memo, and plan again."""
-    presumed_lost: list[str] = field(default_factory=list)
-    """Pods whose absence from the cache is about to cost others their lives. Ask the server first."""
-    memory: list[Write] = field(default_factory=list)
-    """Revisions and the record, one by one. If one fails, nothing after it may happen."""
-    evidence: list[Event] = field(default_factory=list)
-    steps: list[list[Write]] = field(default_factory=list)
-    """The writes of one step may run at the same time."""
-    calls: list[HookCall] = field(default_factory=list)
-    """Every call that is still wanted, whether or not it has been started."""
-    events: list[Event] = field(default_factory=list)
-    report: Callable[[Sequence[Trouble]], tuple[Object, list[Event]]] | None = None
-    """Gives the status and the new warnings, once it is known what went wrong while acting."""
-    hook_errors: list[HookError] = field(default_factory=list)
-    """Worth another try after a back-off."""
-    groups: Mapping[str, int] = field(default_factory=dict)
-    """How many groups are in each state."""
-    rebuilds: list[str] = field(default_factory=list)
-    """The cause of each rebuild that this plan begins."""
+    now: float
     wake_at: float | None = None
-    reads: set[Read] = field(default_factory=set)
-    """A change to any of these calls for a new plan."""
+    """When to plan again even if nothing changes."""
+    decisions: list[Decision] = field(default_factory=list)
+    troubles: list[Trouble] = field(default_factory=list)
+    hook_errors: list[HookError] = field(default_factory=list, compare=False)
+    """Worth another try after a back-off."""
+    calls: list[HookCall] = field(default_factory=list)
+    """Every call that is wanted now, whether or not it has been started."""
+    awaited: list[CallId] = field(default_factory=list)
+    """The calls whose outcomes the next snapshot needs."""
+    presumed_lost: list[str] = field(default_factory=list)
+    """Pods that the cache lacks, and whose peers are about to be deleted for it. Ask the server first."""
+    dead_pods: list[str] = field(default_factory=list)
+    """Pods to delete by themselves, without their unit."""
+    evidence: list[Event] = field(default_factory=list)
+    """To be recorded before the pods that they describe are deleted."""
+    events: list[Event] = field(default_factory=list)
+    rebuilds: list[str] = field(default_factory=list)
+    """The cause of each rebuild that begins."""
 
-    @property
-    def writes(self) -> list[Write]:
-        return [*self.memory, *(write for step in self.steps for write in step)]
+    def __bool__(self) -> bool:
+        return self.wake_at is not None or any(getattr(self, name) for name in _LISTS)
+
+    def add(self, *others: "Effects") -> "Effects":
+        for other in others:
+            if other.wake_at is not None:
+                self.wake(other.wake_at)
+            for name in _LISTS:
+                getattr(self, name).extend(getattr(other, name))
+        return self
+
+    def wake(self, moment: float) -> None:
+        self.wake_at = moment if self.wake_at is None else min(moment, self.wake_at)
+
+    def waits_until(self, moment: float) -> bool:
+        """Whether that moment is still to come. If so, a new plan is made then."""
+        if moment > self.now:
+            self.wake(moment)
+        return moment > self.now
+
+    def hook_failed(self, *errors: HookError) -> None:
+        self.troubles += [Trouble("PluginFailed", str(error)) for error in errors]
+        self.hook_errors += errors
+
+
+_LISTS = [each.name for each in fields(Effects) if each.default_factory is list]

@@ -4,111 +4,124 @@ from collections.abc import Sequence
 from math import ceil
 
 from kthena.api import names
-from kthena.plan.actions import Event
-from kthena.plan.judging import can_render, judge_availability
-from kthena.plan.situation import Situation
-from kthena.plan.units import Group, Replica, Unit
+from kthena.plan.actions import Action, Decision, Effects, Event
+from kthena.plan.context import PlanContext
+from kthena.plan.health import assess_group
+from kthena.plan.transitions import apply_to_group
+from kthena.plan.units import Group, Replica
 from kthena.state.pods import RESTART_REPORT_SECONDS, PodView, evidence
-from kthena.state.record import Health, Teardown
+from kthena.state.record import Failures, ReplicaRecord
+from kthena.state.units import ReplicaId
 
 FIRST_BACKOFF_SECONDS = 2
 MAX_BACKOFF_SECONDS = 300
 HEALTHY_RESET_SECONDS = 600
-_WELL = Health()
+_NONE = Failures()
 
 
 def backoff(rebuilds: int) -> float:
     return min(MAX_BACKOFF_SECONDS, FIRST_BACKOFF_SECONDS << min(rebuilds - 1, 16)) if rebuilds else 0
 
 
-def recover(situation: Situation, group: Group) -> None:
-    replicas = [replica for replica in group.replicas if replica.teardown is None]
-    for replica in replicas:
-        _update_health(situation, replica)
-    if all(replica.ready for replica in replicas):
-        return
-    policy = situation.spec.recovery_policy
-    if policy == "ServingGroupRecreate":
-        _rebuild(situation, group, group, replicas)
-    for replica in replicas:
-        if policy == "RoleRecreate":
-            _rebuild(situation, group, replica, [replica])
-        elif policy == "None" and not situation.paused and can_render(situation, replica):
-            situation.dead_pods += _overdue(situation, [replica], "the pod")
-    judge_availability(group)
+def recover(ctx: PlanContext, group: Group, effects: Effects) -> Group:
+    tracked = {each.id: _track_failures(ctx, each, effects) for each in group.replicas if each.teardown is None}
+    changed = {each.id: tracked[each.id] for each in group.replicas if tracked.get(each.id, each.record) != each.record}
+    if changed:
+        group = assess_group(ctx, group.observed.with_replicas(changed))
+    standing, policy = [each for each in group.replicas if each.teardown is None], ctx.spec.recovery_policy
+    unready = [each for each in standing if not each.ready]
+    # The replicas that stand or fall together, and the unit that they make.
+    units: list[tuple[ReplicaId | None, list[Replica]]] = [(each.id, [each]) for each in unready]
+    if unready and policy == "ServingGroupRecreate":
+        units = [(None, standing)]
+    decisions, blamed = [], {}
+    for unit, replicas in units:
+        pods = [pod for replica in replicas for pod in replica.pods.values()]
+        is_held = ctx.paused and not all(pod.terminating for pod in pods)
+        if is_held or not all(ctx.revisions.can_render(each.revision, each.role) for each in replicas):
+            continue
+        what = "the pod" if policy == "None" else _describe(ctx, group, unit)
+        if policy != "None" and _report_loss(ctx, group, replicas, what, effects):
+            decisions.append(Decision(Action.REBUILD, group.ordinal, unit, "a pod was lost"))
+        elif overdue := _overdue(ctx, replicas, effects):
+            replica, record, pod = overdue
+            blamed[replica] = record
+            effects.evidence.append(Event("Warning", "PodFailed", f"Rebuilding {what}: {evidence(pod)}"))
+            effects.rebuilds.append(pod.cause.reason if pod.cause else "ContainerFailed")
+            if policy == "None":
+                effects.dead_pods.append(pod.name)
+            else:
+                decisions.append(Decision(Action.REBUILD, group.ordinal, unit, f"pod {pod.name} failed"))
+    if blamed:
+        group = assess_group(ctx, group.observed.with_replicas(blamed))
+    effects.decisions += decisions
+    return apply_to_group(ctx, group, decisions)
 
 
-def _is_failing(situation: Situation, pod: PodView, forgiven: int | None) -> bool:
+def _describe(ctx: PlanContext, group: Group, replica: ReplicaId | None) -> str:
+    return (f"{names.role_id(*replica)} in " if replica else "") + f"group {ctx.group_name(group.ordinal)}"
+
+
+def _is_failing(ctx: PlanContext, pod: PodView, forgiven: int | None) -> bool:
     if pod.ready or pod.terminating:
         return False
-    if situation.spec.recovery_policy == "None":
+    if ctx.spec.recovery_policy == "None":
         return pod.finished
     return pod.finished or pod.down or (pod.restarted and forgiven != pod.restarts)
 
 
-def _update_health(situation: Situation, replica: Replica) -> None:
-    health, pods = replica.health, replica.pods.values()
-    if replica.ready and health == _WELL and not any(pod.restarts for pod in pods):
-        return
-    forgiven = {worker: count for worker, count in health.forgiven if worker in replica.pods}
-    since, failing = dict(health.failing), {}
+def _track_failures(ctx: PlanContext, replica: Replica, effects: Effects) -> ReplicaRecord:
+    before, pods = replica.record.health, replica.pods.values()
+    if replica.ready and before == _NONE and not any(pod.restarts for pod in pods):
+        return replica.record
+    forgiven = {worker: count for worker, count in before.forgiven if worker in replica.pods}
+    since, failing = dict(before.failing), {}
     for worker, pod in replica.pods.items():
         if pod.ready and pod.restarts and not 0 < pod.last_start < pod.ready_changed - RESTART_REPORT_SECONDS:
             forgiven[worker] = pod.restarts
-        if _is_failing(situation, pod, forgiven.get(worker)):
-            failing[worker] = since.get(worker, ceil(situation.now))
-    rebuilds = health.rebuilds
-    if (
-        rebuilds
-        and replica.ready
-        and not situation.waits_until(max(pod.ready_changed or pod.created for pod in pods) + HEALTHY_RESET_SECONDS)
-    ):
-        rebuilds = 0
-    blamed = health.blamed if health.blamed in failing else None
-    replica.health = Health(rebuilds, blamed, tuple(sorted(failing.items())), tuple(sorted(forgiven.items())))
+        if _is_failing(ctx, pod, forgiven.get(worker)):
+            failing[worker] = since.get(worker, ceil(ctx.now))
+    rebuilds = before.rebuilds
+    if rebuilds and replica.ready:
+        ready_since = max(pod.ready_changed or pod.created for pod in pods)
+        rebuilds *= effects.waits_until(ready_since + HEALTHY_RESET_SECONDS)
+    blamed = before.blamed if before.blamed in failing else None
+    after = Failures(rebuilds, blamed, tuple(sorted(failing.items())), tuple(sorted(forgiven.items())), before.unknown)
+    return replica.record._replace(health=after)
 
 
-def _rebuild(situation: Situation, group: Group, unit: Unit, replicas: Sequence[Replica]) -> None:
-    pods = [pod for replica in replicas for pod in replica.pods.values()]
-    if situation.paused and not all(pod.terminating for pod in pods):
-        return
-    if not all(can_render(situation, replica) for replica in replicas):
-        return
-    what = f"group {situation.group_name(group)}"
-    if isinstance(unit, Replica):
-        what = f"{names.role_id(unit.role, unit.ordinal)} in {what}"
-    lost = [
-        names.pod_name(situation.serving.name, group.ordinal, replica.role, replica.ordinal, worker)
+def _report_loss(ctx: PlanContext, group: Group, replicas: Sequence[Replica], what: str, effects: Effects) -> bool:
+    """Whether a pod is missing or terminating."""
+    missing = [
+        names.pod_name(ctx.serving.name, group.ordinal, *replica.id, worker)
         for replica in replicas
-        if replica.whole
+        if replica.record.whole
         for worker in replica.missing
     ]
-    going = lost + [pod.name for pod in pods if pod.terminating]
-    if going:
-        situation.plan.presumed_lost += lost
-        situation.plan.rebuilds.append("PodLost")
-        situation.plan.events.append(Event("Warning", "PodLost", f"Rebuilding {what}: pod {going[0]} was deleted"))
-    if going or _overdue(situation, replicas, what):
-        unit.tear_down(Teardown.REBUILD)
+    lost = missing + [pod.name for replica in replicas for pod in replica.pods.values() if pod.terminating]
+    if lost:
+        effects.presumed_lost += missing
+        effects.rebuilds.append("PodLost")
+        effects.events.append(Event("Warning", "PodLost", f"Rebuilding {what}: pod {lost[0]} was deleted"))
+    return bool(lost)
 
 
-def _overdue(situation: Situation, replicas: Sequence[Replica], what: str) -> list[PodView]:
-    """The failing pod, if any, whose time is up. It is blamed, and its evidence is saved."""
-    grace = situation.spec.template.restart_grace_period_seconds
-    delay = backoff(sum(replica.health.rebuilds for replica in replicas))
+def _overdue(
+    ctx: PlanContext, replicas: Sequence[Replica], effects: Effects
+) -> tuple[ReplicaId, ReplicaRecord, PodView] | None:
+    """The failing pod, if any, whose time is up, with its replica's record once that has counted the rebuild."""
+    grace = ctx.spec.template.restart_grace_period_seconds
+    delay = backoff(sum(replica.record.health.rebuilds for replica in replicas))
     # A rebuild would throw the pull away, and the restart may only be a timeout while waiting for that very pod.
     pulling = any(pod.pulling for replica in replicas for pod in replica.pods.values())
     for replica in replicas:
-        since = dict(replica.health.failing)
-        for worker, pod in replica.pods.items():
-            if worker not in since or (pulling and not pod.finished):
-                continue
-            counts = not pod.evicted and worker != replica.health.blamed
+        health = replica.record.health
+        for worker, since in health.failing:
+            pod = replica.pods[worker]
+            counts = not pod.evicted and worker != health.blamed
             wait = max(grace, delay if counts else 0)
-            if wait and situation.waits_until(since[worker] + wait):
+            if (pulling and not pod.finished) or (wait and effects.waits_until(since + wait)):
                 continue
-            replica.health = replica.health._replace(rebuilds=replica.health.rebuilds + counts, blamed=worker)
-            situation.plan.evidence.append(Event("Warning", "PodFailed", f"Rebuilding {what}: {evidence(pod)}"))
-            situation.plan.rebuilds.append(pod.cause.reason if pod.cause else "ContainerFailed")
-            return [pod]
-    return []
+            counted = health._replace(rebuilds=health.rebuilds + counts, blamed=worker)
+            return replica.id, replica.record._replace(health=counted), pod
+    return None

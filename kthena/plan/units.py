@@ -1,114 +1,122 @@
-"""Groups and role replicas, put together from the record and the pods. A plan works by changing these."""
+"""Assessed units, as values. Only `health` makes them, from the record and the pods, so none can be out of date."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
+from itertools import count
+from typing import Generic, TypeVar
 
-from kthena.k8s.kinds import Kind
+from kthena.api import names
+from kthena.api.budget import Budget
 from kthena.plugins.contexts import GroupState
+from kthena.revisions.equality import Comparison
 from kthena.state.pods import PodView, Trouble
-from kthena.state.record import GroupRecord, Health, ReplicaRecord, Teardown
+from kthena.state.record import ReplicaRecord, Teardown
+from kthena.state.snapshot import ReplicaStates
+from kthena.state.units import ObservedGroup, ReplicaId
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Unit:
-    """What scaling and rolling need to know, of a group and of a role replica alike."""
+    """What scaling and rolling need to know, of a group and of a role replica alike. See docs/concepts.md."""
 
     ordinal: int
     revision: str
-    surge: bool = False
-    teardown: Teardown | None = None
-    draining: bool = False
-
-    protected: bool = False
-    ready: bool = False
-    """Its pods are all ready."""
-    available: bool = False
-    """They have passed their ready hooks too."""
-    broken: bool = False
-    """It cannot serve, and a pod says why."""
-    current: bool | None = True
-    """Its pods are those of the update revision. `None` when that cannot be known."""
-    outdated: bool = False
+    surge: bool
+    teardown: Teardown | None
+    leaving: bool
+    """It is being removed for good."""
+    draining: bool
+    drained_at: float | None
+    in_traffic: bool
+    """One of its pods has the serving label."""
+    ready: bool
+    """A replica's pods are all Ready. A group has such a replica of every role that it needs."""
+    can_serve: bool
+    """The same, with the ready hooks passed. It is serving unless it is draining."""
+    available: bool
+    """A replica can serve. A group has all the replicas that it should, and each can serve."""
+    broken: bool
+    """It is not ready, and a pod says why."""
+    comparison: Comparison
+    """Of its pods with the update revision's."""
+    outdated: bool
     """A rollout should replace it, unless it is protected."""
 
     @property
-    def leaving(self) -> bool:
-        return self.teardown is Teardown.REMOVE
-
-    def tear_down(self, why: Teardown) -> None:
-        self.teardown = why
-        self.ready = self.available = False
+    def current(self) -> bool:
+        return self.comparison is Comparison.SAME
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Replica(Unit):
     role: str
-    whole: bool = False
-    health: Health = field(default=Health())
-    pods: dict[int, PodView] = field(default_factory=dict)
-    size: int = 1
+    record: ReplicaRecord
+    pods: Mapping[int, PodView]
+    missing: Sequence[int]
+    """The worker indexes that have no pod."""
+    size: int
+    causes: Sequence[Trouble]
 
     @property
-    def missing(self) -> list[int]:
-        return [worker for worker in range(self.size) if worker not in self.pods]
+    def id(self) -> ReplicaId:
+        return self.role, self.ordinal
 
     @property
     def intact(self) -> bool:
         return not self.missing and not any(pod.terminating for pod in self.pods.values())
 
-    @property
-    def causes(self) -> Iterator[Trouble]:
-        """A restart that a pod has recovered from is no cause."""
-        for worker, pod in sorted(self.pods.items()):
-            if pod.cause and (pod.down or pod.finished or (worker, pod.restarts) not in self.health.forgiven):
-                yield pod.cause
 
-    @property
-    def cause(self) -> Trouble | None:
-        return next(self.causes, None)
-
-    def start_over(self, revision: str) -> None:
-        self.revision, self.teardown, self.whole = revision, None, False
-        self.health = Health(self.health.rebuilds)
-
-    def record(self) -> ReplicaRecord:
-        return ReplicaRecord(self.role, self.revision, self.whole, self.surge, self.teardown, self.health)
+U = TypeVar("U", bound=Unit)
 
 
-class Summary(NamedTuple):
-    """What the status and the record need from a group's replicas."""
+@dataclass(frozen=True, eq=False)
+class Fleet(Generic[U]):
+    """The units that share a budget: all the groups, or one role's replicas in a group."""
 
-    record: GroupRecord
-    revisions: frozenset[str]
-    available: tuple[str, ...]
-    """The role of each available replica."""
-    causes: tuple[Trouble, ...]
+    units: Sequence[U]
+    """In ordinal order."""
+    budget: Budget
+    role_in: tuple[int, str] | None = None
+    """For replicas, their group and role."""
+
+    @cached_property
+    def staying(self) -> list[U]:
+        return [unit for unit in self.units if not unit.leaving]
+
+    @cached_property
+    def regular(self) -> list[U]:
+        return [unit for unit in self.units if not (unit.surge or unit.leaving)]
+
+    @cached_property
+    def protected(self) -> frozenset[int]:
+        """The ordinals of the first units. One that is being rebuilt keeps its place, so the line never moves."""
+        partition = self.budget.partition
+        return frozenset(unit.ordinal for unit in self.regular[:partition]) if partition else frozenset()
+
+    def free_ordinals(self, start: int = 0) -> Iterator[int]:
+        taken = {unit.ordinal for unit in self.units}
+        return (ordinal for ordinal in count(start) if ordinal not in taken)
 
 
-@dataclass(slots=True)
-class Rest:
-    """What a resting group was judged by, and what was worked out for it."""
-
-    stamp: int
-    stance: object
-    summary: Summary
-    kinds: frozenset[Kind]
-    """Of its companions."""
-    state: GroupState | None = None
-
-
-@dataclass(slots=True, eq=False, kw_only=True)
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Group(Unit):
-    rest: Rest | None = None
-    """Set while plans may pass it over. Its replicas must then be left as they are."""
-    replicas: list[Replica] = field(default_factory=list)
-    drained_at: float | None = None
-    wanted: dict[str, int] = field(default_factory=dict)
-    """How many replicas of each role it should have."""
-
-    def of_role(self, role: str) -> list[Replica]:
-        return [replica for replica in self.replicas if replica.role == role]
+    observed: ObservedGroup
+    replicas: Sequence[Replica]
+    roles: Mapping[str, Fleet[Replica]]
+    """For each role that it has or should have. The budget's `desired` is how many replicas it should have."""
+    revisions: frozenset[str]
+    """Every revision that it or its pods name."""
+    available_roles: Sequence[str]
+    """The role of each available replica."""
+    causes: Sequence[Trouble]
+    """Of the failing pods in the replicas that are meant to be up."""
+    unmade: int
+    """The pods that have yet to be created for the first time."""
+    updating: bool
+    """One of its replicas is being replaced."""
+    replica_states: ReplicaStates
+    _states: dict[bool, GroupState] = field(default_factory=dict)
 
     @property
     def staying(self) -> list[Replica]:
@@ -120,53 +128,30 @@ class Group(Unit):
 
     @property
     def cause(self) -> Trouble | None:
-        return next((cause for replica in self.staying if (cause := replica.cause)), None)
+        return next((cause for replica in self.staying for cause in replica.causes), None)
 
-    @property
-    def revisions(self) -> frozenset[str]:
-        """Every revision that it or its pods name."""
-        if self.rest:
-            return self.rest.summary.revisions
-        labelled = (pod.revision for pod in self.pods if pod.revision)
-        return frozenset((self.revision, *(replica.revision for replica in self.replicas), *labelled))
+    def protects(self, replica: Replica) -> bool:
+        return replica.ordinal in self.roles[replica.role].protected
 
-    def summary(self) -> Summary:
-        if self.rest:
-            return self.rest.summary
-        standing = [] if self.teardown else [replica for replica in self.replicas if replica.teardown is None]
-        available = tuple(replica.role for replica in standing if replica.available)
-        causes = tuple(cause for replica in standing if not replica.ready for cause in replica.causes)
-        return Summary(self.record(), self.revisions, available, causes)
+    def state(self, serving: str, *, protected: bool) -> GroupState:
+        """As plugins see it. It is kept, since several hooks get every group's in each plan."""
+        if protected not in self._states:
+            self._states[protected] = GroupState(
+                name=names.group_name(serving, self.ordinal),
+                index=self.ordinal,
+                revision=self.revision,
+                size=sum(replica.size for replica in self.staying),
+                available=self.available,
+                can_serve=self.can_serve,
+                serving=self.can_serve and not self.draining,
+                draining=self.draining and self.teardown is None,
+                terminating=self.teardown is not None,
+                leaving=self.leaving,
+                protected=protected,
+                cause=None if self.available or (cause := self.cause) is None else str(cause),
+            )
+        return self._states[protected]
 
-    def record(self) -> GroupRecord:
-        ordered = sorted(self.replicas, key=lambda replica: (replica.role, replica.ordinal))
-        replicas = tuple((replica.ordinal, replica.record()) for replica in ordered)
-        return GroupRecord(self.revision, replicas, self.surge, self.teardown, self.draining, self.drained_at)
 
-
-def assemble_group(
-    ordinal: int, stored: GroupRecord | None, views: Iterable[PodView], numbers: dict[str, int]
-) -> Group:
-    """`numbers` orders the revisions."""
-    pods: dict[tuple[str, int], dict[int, PodView]] = {}
-    for (_, role, index, worker), pod in sorted((pod.place, pod) for pod in views if pod.place):
-        pods.setdefault((role, index), {})[worker] = pod
-    slots = {(slot.role, index): slot for index, slot in stored.replicas} if stored else {}
-    replicas = []
-    # Someone else made these pods while we were away, or the record was restored from an older time.
-    stale = False
-    for role, index in sorted(slots.keys() | pods.keys()):
-        members, slot = pods.get((role, index), {}), slots.get((role, index))
-        labelled = next((pod.revision for _, pod in sorted(members.items()) if pod.revision), None)
-        if slot is None or (labelled and all(pod.revision != slot.revision for pod in members.values())):
-            stale = stale or slot is not None
-            replicas.append(Replica(role=role, ordinal=index, revision=labelled or "", pods=members))
-        else:
-            replicas.append(Replica(ordinal=index, pods=members, **slot._asdict()))
-    if stored is None or stale:
-        running = [replica.revision for replica in replicas if replica.pods]
-        revision = max(running, key=lambda label: numbers.get(label, 0))
-        return Group(ordinal=ordinal, revision=revision, replicas=replicas, surge=bool(stored and stored.surge))
-    group = Group(ordinal=ordinal, **stored._asdict())
-    group.replicas = replicas
-    return group
+def revisions_in_use(groups: Fleet[Group]) -> set[str]:
+    return set[str]().union(*{group.revisions for group in groups.units})

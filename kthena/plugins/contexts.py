@@ -66,6 +66,10 @@ class GroupState:
     cause: str | None = None
     """Why it is not available, where a pod says: `Unschedulable: pod llm-0-decode-0-0: ...`."""
 
+    def __post_init__(self) -> None:
+        # For callers that build one without `can_serve`.
+        object.__setattr__(self, "can_serve", self.can_serve or self.available)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServingContext(Context):

@@ -34,6 +34,9 @@ class GroupObjects:
     of_replica: dict[tuple[str, int], list[Companion]] = field(default_factory=dict)
     errors: list[HookError] = field(default_factory=list)
 
+    def all(self) -> list[Companion]:
+        return [*self.gang.values(), *self.of_group, *(each for own in self.of_replica.values() for each in own)]
+
 
 def render_group(
     index: int, blueprint: Blueprint, slots: Sequence[Slot], cluster: Cluster

@@ -1,6 +1,7 @@
 """Whether two revisions make the same pods. Both sides are parsed by the plugin classes installed now."""
 
 from collections.abc import Collection, Sequence
+from enum import IntEnum
 
 from kthena.api.models import PluginEntry
 from kthena.k8s.objects import digest
@@ -10,6 +11,15 @@ from kthena.plugins.instance import PluginInstance
 from kthena.revisions.stored import RevisionData
 
 PluginMeaning = tuple[str, bytes]
+
+
+class Comparison(IntEnum):
+    """What it takes to bring a role's pods from one revision to another. Of several, the greatest counts."""
+
+    SAME = 0
+    UNKNOWN = 1
+    """A revision or one of its plugins cannot be read, and nothing else tells the two apart."""
+    REPLACE = 2
 
 
 def shaping_instances(data: RevisionData, builder: ChainBuilder) -> list[PluginInstance]:
@@ -42,10 +52,10 @@ def applied_plugins(
     return [applying("on_pod_create", True), workers, applying("podgroup_strategy", None)]
 
 
-def same_role(left: RevisionData, right: RevisionData, role: str, builder: ChainBuilder) -> bool | None:
-    """`None` when only an entry that no longer parses could tell them apart."""
+def compare_role(left: RevisionData, right: RevisionData, role: str, builder: ChainBuilder) -> Comparison:
+    """By what is written: the role's templates, and the plugins that shape its pods."""
     if role not in left.shapes or left.shapes[role] != right.shapes.get(role):
-        return False
+        return Comparison.REPLACE
     unparsed = {
         instance.name
         for data in (left, right)
@@ -53,14 +63,14 @@ def same_role(left: RevisionData, right: RevisionData, role: str, builder: Chain
         if instance.plugin is None and instance.scope.covers(role)
     }
     if applied_plugins(left, role, builder, unparsed) != applied_plugins(right, role, builder, unparsed):
-        return False
-    return None if unparsed else True
+        return Comparison.REPLACE
+    return Comparison.UNKNOWN if unparsed else Comparison.SAME
 
 
 def same_revision(left: RevisionData, right: RevisionData, builder: ChainBuilder) -> bool:
     # A worker template with no workers changes no pod, but plugins see it: it decides whether there is a Service.
     return left.roles.keys() == right.roles.keys() and all(
-        same_role(left, right, name, builder)
+        compare_role(left, right, name, builder) is Comparison.SAME
         and (role.worker_template is None) == (right.roles[name].worker_template is None)
         for name, role in left.roles.items()
     )
@@ -77,9 +87,7 @@ def role_hash(data: RevisionData, role: str) -> str:
     return digest([shape, data.scheduler_name, plugins])[:10]
 
 
-def instances_for(
-    data: RevisionData, live: Sequence[PluginInstance], builder: ChainBuilder, *, live_is_valid: bool
-) -> list[PluginInstance]:
+def instances_for(data: RevisionData, live: Sequence[PluginInstance], builder: ChainBuilder) -> list[PluginInstance]:
     """The chain that a unit on this revision runs: what shapes pods as stored, and everything else live."""
     own = shaping_instances(data, builder)
     # A default that the revision does not list takes live fields too, once the live chain lists it.
@@ -93,15 +101,7 @@ def instances_for(
             del stored[:1]
         elif instance.plugin is not None:
             instances.append(instance)
-    instances += stored
-    if not live_is_valid:
-        working = {instance.name for instance in instances}
-        instances += [
-            instance
-            for instance in map(builder.instance, data.plugins)
-            if instance.plugin and instance.name not in working
-        ]
-    return instances
+    return instances + stored
 
 
 def _with_live_fields(

@@ -13,7 +13,7 @@ from kthena.client.store import Store
 from kthena.k8s.kinds import POD, Kind
 from kthena.k8s.objects import Object, find_condition
 from kthena.sandbox.pod_status import creating_status, exited_status, started_status, stopped_status
-from kthena.state.snapshot import ObjectView, view_object
+from kthena.state.objects import ObjectView, view_object
 
 log = logging.getLogger(__name__)
 

@@ -1,113 +1,20 @@
-"""The planner's input: one ModelServing and the objects that it owns."""
+"""The planner's input. The planner changes none of it."""
 
-import sys
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from itertools import count
-from typing import Protocol
+from typing import Any, Protocol
 
-import orjson
-
-from kthena.api import names
-from kthena.api.names import Label
 from kthena.k8s.kinds import Kind
-from kthena.k8s.objects import Object, controller_uid, pack
-from kthena.k8s.times import parse_time
+from kthena.k8s.objects import Object
 from kthena.plugins.cluster import Source
-from kthena.state.pods import PodView
+from kthena.render.companions import Key
+from kthena.state.objects import Holdings, ObjectView
+from kthena.state.pods import Trouble
 
-
-@dataclass(slots=True, eq=False)
-class ObjectView:
-    """Any object other than one of our pods."""
-
-    name: str
-    namespace: str
-    uid: str
-    resource_version: str
-    owner_uid: str | None
-    serving_name: str
-    owner_namespace: str
-    group: int | None
-    role_id: str | None
-    deadline: float | None
-    packed: bytes
-
-    @property
-    def terminating(self) -> bool:
-        return self.deadline is not None
-
-    @property
-    def body(self) -> Object:
-        body: Object = orjson.loads(self.packed)
-        return body
-
-
-def view_object(obj: Object) -> ObjectView:
-    metadata = obj["metadata"]
-    labels = metadata.get("labels") or {}
-    namespace, serving_name = sys.intern(metadata.get("namespace", "")), sys.intern(labels.get(Label.NAME, ""))
-    return ObjectView(
-        name=metadata["name"],
-        namespace=namespace,
-        uid=metadata["uid"],
-        resource_version=metadata["resourceVersion"],
-        owner_uid=controller_uid(obj) if namespace else labels.get(names.OWNER_UID),
-        serving_name=serving_name,
-        owner_namespace=namespace or labels.get(names.OWNER_NAMESPACE, ""),
-        group=names.parse_group_name(serving_name, labels.get(Label.GROUP_NAME, "")),
-        role_id=labels.get(Label.ROLE_ID),
-        deadline=parse_time(metadata.get("deletionTimestamp")),
-        packed=pack(obj),
-    )
-
-
-@dataclass(slots=True)
-class Members:
-    """What one group has in the cluster."""
-
-    pods: dict[str, PodView] = field(default_factory=dict)
-    companions: dict[tuple[Kind, str], ObjectView] = field(default_factory=dict)
-    stamp: int = 0
-    """New with every change, and never 0."""
-
-
-class Holdings:
-    """The objects that one ModelServing owns, by kind and by group."""
-
-    _stamps = count(1)
-
-    def __init__(self) -> None:
-        self.pods: dict[str, PodView] = {}
-        self.objects: dict[Kind, dict[str, ObjectView]] = {}
-        self.groups: dict[int, Members] = {}
-        self.ungrouped = Members()
-
-    def __bool__(self) -> bool:
-        return bool(self.pods) or any(self.objects.values())
-
-    def add(self, kind: Kind, view: PodView | ObjectView) -> None:
-        members = self._members(view)
-        if isinstance(view, PodView):
-            self.pods[view.name] = members.pods[view.name] = view
-        else:
-            self.objects.setdefault(kind, {})[view.name] = members.companions[kind, view.name] = view
-
-    def remove(self, kind: Kind, view: PodView | ObjectView) -> None:
-        members = self._members(view)
-        if isinstance(view, PodView):
-            del self.pods[view.name], members.pods[view.name]
-        else:
-            del self.objects[kind][view.name], members.companions[kind, view.name]
-        if view.group is not None and not (members.pods or members.companions):
-            del self.groups[view.group]
-
-    def _members(self, view: PodView | ObjectView) -> Members:
-        if view.group is not None and view.group not in self.groups:
-            self.groups[view.group] = Members()
-        members = self.ungrouped if view.group is None else self.groups[view.group]
-        members.stamp = next(self._stamps)
-        return members
+CallId = tuple[str, str]
+"""What a hook call is about (a pod's uid, or a check), and which plugin it goes to."""
+ReplicaStates = Mapping[tuple[str, int], str]
+"""Upstream's word for each replica of a group, by role and ordinal."""
 
 
 class World(Source, Protocol):
@@ -120,7 +27,41 @@ class World(Source, Protocol):
         """Its pods, and its objects of the kinds that have been asked for."""
 
 
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """How a hook call, a dry run or a write ended."""
+
+    at: float
+    value: Any = None
+    error: str | None = None
+    failures: int = 0
+
+
+@dataclass(slots=True)
+class Outcomes:
+    """What earlier I/O came to. Whoever carries plans out keeps this.
+
+    Losing it repeats a hook, a request or an event. It breaks no budget and restarts no pod.
+    """
+
+    hooks: dict[CallId, Outcome] = field(default_factory=dict)
+    dry_runs: dict[Hashable, Outcome] = field(default_factory=dict)
+    refused_revision: Outcome | None = None
+    """Its value is the ControllerRevision's name and the `Trouble`."""
+    written: dict[Key, tuple[str, str]] = field(default_factory=dict)
+    """Each companion's digest as we last wrote it, and the resourceVersion that this gave. The object is then in order
+    whatever it holds, which ends a fight with a server that rewrites what we send."""
+    immutable: dict[Key, str] = field(default_factory=dict)
+    """The digests of companions whose update was refused for changing an immutable field."""
+    announced: Mapping[int, ReplicaStates] = field(default_factory=dict)
+    """By group: what the last events said."""
+    warned: frozenset[Trouble] | None = None
+    """The troubles that have had their event. `None` until a status has been reported."""
+
+
 @dataclass(frozen=True)
-class Observed:
+class Snapshot:
     serving: Object
     world: World
+    outcomes: Outcomes
+    now: float

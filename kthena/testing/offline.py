@@ -1,41 +1,37 @@
 """Renders a manifest through its chain with the controller's own code, and checks what plugins promise."""
 
-import inspect
 import os
 import re
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from kthena.api import names
 from kthena.api.pod_schema import pod_spec_problems
 from kthena.api.problems import UserError
 from kthena.k8s.kinds import POD, Kind
 from kthena.k8s.labels import is_label_key, is_label_value
-from kthena.k8s.objects import Object, clone, differences, find_condition, format_path
+from kthena.k8s.objects import Object, clone, differences, find_condition, format_path, pack
 from kthena.k8s.quantity import parse_quantity, same_quantity
 from kthena.manifests.documents import Document
 from kthena.manifests.files import Manifests, read_manifests
 from kthena.offline import render as preview
 from kthena.offline.simulator import MemoryWorld, Simulator
-from kthena.plan.memo import Memo
-from kthena.plan.planner import survey
-from kthena.plan.situation import Situation
-from kthena.plugins import checks
+from kthena.plan.assess import Assessment, assess
+from kthena.plan.cache import Cache
+from kthena.plan.plugin_view import serving_context
+from kthena.plugins import calls
 from kthena.plugins.base import Plugin
 from kthena.plugins.cluster import StaticSource
-from kthena.plugins.instance import PluginInstance
 from kthena.plugins.operator import OperatorChoices
 from kthena.plugins.registry import Registry
 from kthena.plugins.steering import Check
 from kthena.render.blueprint import Blueprint
-from kthena.state.snapshot import Observed
 
 Manifest = Object | str | os.PathLike[str]
 Plugins = Mapping[str, type[Plugin]]
-_T = TypeVar("_T")
 
 _DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 _MAX_FAULTS = 20
@@ -73,36 +69,39 @@ class Rendered:
     def run_ready_hooks(self, pod: str, *, ip: str) -> None:
         """Really calls `on_pod_ready`, in chain order, as if the pod were at that address. Raises `Rejected`."""
         self.get("Pod", pod)
-        situation, blueprint = self._survey()
-        body, place = self._simulator.world.body(POD, pod), names.parse_pod_name(situation.serving.name, pod)
+        assessed, blueprint = self._assess()
+        body, place = self._simulator.world.body(POD, pod), names.parse_pod_name(assessed.ctx.serving.name, pod)
         assert place is not None
         body["status"]["podIP"] = ip
-        ctx = blueprint.pod_context(situation.recall.cluster(), *place)
+        ctx = blueprint.pod_context(assessed.ctx.cache.cluster(), *place)
         for _, instance in blueprint.chain.ready_hooks(ctx.role_name, entry=ctx.is_entry):
-            _call(instance, "on_pod_ready", lambda _: None, pod=clone(body), ctx=ctx)
+            _run(calls.on_pod_ready(instance, pack(body), ctx))
 
     def deletion_costs(self, nodes: Mapping[str, str] | None = None) -> dict[str, int]:
         """The chain's score for each group, by name. `nodes` maps pod names to the nodes that they are on."""
         for pod in nodes or ():
             self.get("Pod", pod)
-        situation, blueprint = self._survey(nodes)
+        assessed, blueprint = self._assess(nodes)
+        cluster = assessed.ctx.cache.cluster()
         with _as_rejection():
             return {
-                situation.group_name(group): blueprint.chain.deletion_cost(
-                    [pod.body for pod in group.pods], blueprint.group_context(situation.recall.cluster(), group.ordinal)
+                assessed.ctx.group_name(group.ordinal): blueprint.chain.deletion_cost(
+                    [pod.body for pod in group.pods],
+                    blueprint.group_context(cluster, group.ordinal),
                 )
-                for group in situation.groups
+                for group in assessed.groups.units
             }
 
     def run_rollout_checks(self) -> list[Check]:
         """Really calls each `check_rollout`, for the rendered revision. Raises `Rejected`."""
-        situation, blueprint = self._survey()
+        assessed, blueprint = self._assess()
+        ctx = serving_context(assessed.ctx, assessed.groups)
         return [
-            _call(instance, "check_rollout", checks.check, revision=situation.update, ctx=situation.serving_context())
+            _run(calls.check_rollout(instance, assessed.ctx.update, ctx))
             for instance in blueprint.chain.implementing("check_rollout")
         ]
 
-    def _survey(self, nodes: Mapping[str, str] | None = None) -> tuple[Situation, Blueprint]:
+    def _assess(self, nodes: Mapping[str, str] | None = None) -> tuple[Assessment, Blueprint]:
         simulator, world = self._simulator, MemoryWorld(self._outside)
         for kind, children in simulator.world.holdings().objects.items():
             for child in children.values():
@@ -112,22 +111,21 @@ class Rendered:
             if nodes and view.name in nodes:
                 pod["spec"]["nodeName"] = nodes[view.name]
             world.put(POD, pod)
-        situation = survey(Observed(simulator.serving, world), Memo(simulator.memo.builder.registry), simulator.now)
-        blueprint = situation.catalog.blueprint(situation.update)
+        assessed = assess(replace(simulator.snapshot(), world=world), Cache(simulator.cache.builder.registry))
+        blueprint = assessed.ctx.revisions.blueprint(assessed.ctx.update)
         assert blueprint is not None
-        return situation, blueprint
+        return assessed, blueprint
 
 
-def _call(instance: PluginInstance, hook: str, check: Callable[[Any], _T], **arguments: Any) -> _T:
+def _run(call: calls.BlockingCall) -> Any:
     # pytest imports this module at every start, and asyncio is slow to import.
     import asyncio
 
     async def awaited(result: Awaitable[Any]) -> Any:
         return await result
 
-    with _as_rejection(), instance.guard(hook):
-        result = instance.start(hook, **arguments)
-        return check(asyncio.run(awaited(result)) if inspect.isawaitable(result) else result)
+    with _as_rejection():
+        return call.run(lambda result: asyncio.run(awaited(result)))
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kthena import SERVICE, Context, Kind, Picker, ServingContext, percentages
 from plugins_builtin.gateway_route.health import refuses_backend_kind
-from plugins_builtin.routing.backends import live_revisions, serving_groups
+from plugins_builtin.routing.backends import serving_groups
 from plugins_builtin.routing.kinds import HTTP_ROUTE
 from plugins_builtin.routing.names import backend_name
 from plugins_builtin.routing.objects import PREFIX, Object, annotation
@@ -41,9 +41,6 @@ def pool_shares(ctx: ServingContext, picker: Picker, kind: Kind) -> Shares:
     """Empty while no pool can serve."""
     pools = {key: name for key, name in picker.backends.items() if picker.external or ctx.cluster.get(kind, name)}
     routed, counts = routed_names(ctx), serving_groups(ctx)
-    if not counts and len(revisions := live_revisions(ctx)) == 1 and pools.get(revisions[0]) in routed:
-        # While a role scales up no group is whole, but the pool has all the pods that serve, and picks better.
-        counts = {revisions[0]: 1} if any(not (each.draining or each.terminating) for each in ctx.groups) else {}
     # Keep a routed pool while its picker restarts: the gateway then picks, and the others could not take its load.
     joined: Shares = {
         revision: count

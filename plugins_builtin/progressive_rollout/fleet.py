@@ -9,6 +9,8 @@ from collections.abc import Sequence
 
 from kthena import GroupState
 
+_NO_ROOM = "Unschedulable"
+
 
 class Fleet:
     """The unprotected groups, on their way to the revision `goal`."""
@@ -33,10 +35,22 @@ class Fleet:
         # In the order in which they go.
         self.old = sorted(
             (group for group in steered if group.revision != goal and not group.leaving),
-            key=lambda group: (group.available, not group.cause, not group.draining, age.get(group.revision, len(age))),
+            key=lambda group: (group.can_serve, not group.cause, not group.draining, age.get(group.revision, len(age))),
         )
-        self.available = sum(group.available for group in self.new)
-        self.protected_down = [group for group in groups if group.protected and not group.available]
+        self.available = sum(map(self._is_up, self.new))
+        self.protected_down = [group for group in groups if group.protected and not group.can_serve]
+        self._settled = [group for group in groups if not group.leaving and (group.protected or group.revision != goal)]
+
+    def _is_up(self, group: GroupState) -> bool:
+        """A new revision must prove itself whole. On the way back, a group that serves and cannot grow will do."""
+        return group.available or (self.returning and group.can_serve and group.cause is not None)
+
+    @property
+    def waits_for_scale_up(self) -> bool:
+        """The new groups serve, and lack only replicas that the other groups lack too."""
+        others_are_short = any(group.can_serve and not group.available for group in self._settled)
+        blameless = all(group.can_serve and (group.cause or _NO_ROOM).startswith(_NO_ROOM) for group in self.new)
+        return bool(self.new) and others_are_short and blameless
 
     @property
     def returning(self) -> bool:
@@ -51,7 +65,7 @@ class Fleet:
         share = max(1, target * self.replicas // out_of)
         if self.returning or self.stable is None:
             # No other revision may grow. And on the way back, what does not serve is replaced all at once.
-            share = max(share, self.replicas - sum(group.available or not self.returning for group in self.old))
+            share = max(share, self.replicas - sum(group.can_serve or not self.returning for group in self.old))
         return min(self.replicas, share)
 
     def has_reached(self, target: int) -> bool:
@@ -67,7 +81,7 @@ class Fleet:
         # The floor is on all the ready groups, so a protected one that is down uses the same allowance.
         covered -= len(self.protected_down)
         # A broken group serves nobody, and may hold the very GPUs that its replacement needs.
-        useful = sum(group.available or not (group.cause or self.returning) for group in self.old)
+        useful = sum(group.can_serve or not (group.cause or self.returning) for group in self.old)
         return self._counts(target, max(self.replicas - target, min(useful, self.replicas - covered)))
 
     def halted(self, target: int, *, scaled_down: bool) -> dict[str, int]:

@@ -160,8 +160,8 @@ class Pilot:
         if asked > max(stage.created, len(fleet.new)) or not (fleet.new or fleet.old or fleet.leaving):
             stage.unready = Stopwatch()
         stage.replicas, stage.created = fleet.replicas, target if ready else max(stage.created, asked)
-        # Neither a drain nor a wait for a protected group says anything about the new revision.
-        held_up = bool(fleet.protected_down) and fleet.available == len(fleet.new)
+        # A drain, a wait for a protected group and a scale-up that does not fit say nothing about the new revision.
+        held_up = (bool(fleet.protected_down) and fleet.available == len(fleet.new)) or fleet.waits_for_scale_up
         stage.unready.run(not (ready or held_up or any(group.draining for group in fleet.old)), now)
         if fleet.has_reached(target) or (stage.proven and fleet.available >= min(stage.proven, target)):
             stage.proven = min(fleet.available, target)

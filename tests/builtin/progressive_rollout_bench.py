@@ -9,12 +9,12 @@ from kthena.api import names
 from kthena.k8s.kinds import CONFIG_MAP, POD
 from kthena.k8s.times import format_time
 from kthena.offline.simulator import Simulator
-from kthena.plan.memo import Memo, Outcome
+from kthena.plan.cache import Cache
 from kthena.plan.planner import plan
 from kthena.plugins.registry import Registry
 from kthena.sandbox.pod_status import MISSING_IMAGE, UNREADY_IMAGE, running_status, waiting_status
-from kthena.state.record import decode
-from kthena.state.snapshot import Observed
+from kthena.state.record_format import decode
+from kthena.state.snapshot import Outcome, Outcomes
 from tests.support.plugins import Routed
 from tests.support.site import image
 from tests.support.specs import plugin, role, rolling, serving, template
@@ -74,7 +74,7 @@ class Bench(Simulator):
 
     def lose_record(self):
         self.world.remove(CONFIG_MAP, names.record_name("llm"))
-        self.memo = Memo(self._registry)
+        self.cache, self.outcomes = Cache(self._registry), Outcomes()
 
     def set_ready(self, name, ready):
         body = self.world.body(POD, name)
@@ -85,19 +85,14 @@ class Bench(Simulator):
     def reconcile(self):
         """Plans until a plan has nothing to do."""
         if self.forgetful:
-            self.memo = Memo(self._registry)
+            self.cache, self.outcomes = Cache(self._registry), Outcomes()
         for _ in range(50):
-            self.plan = made = plan(Observed(self.serving, self.world), self.memo, self.now)
+            self.plan = made = plan(self.snapshot(), self.cache)
             if made.dry_run:
-                self.memo.dry_runs[made.dry_run.key] = Outcome(self.now, error=self.refusal)
+                self.outcomes.dry_runs[made.dry_run.key] = Outcome(self.now, error=self.refusal)
                 continue
-            for write in made.writes:
-                self._write(write)
-            for call in made.calls:
-                self.memo.outcomes[call.id] = Outcome(self.now, self.verdict)
-            self.serving["status"], warnings = made.report(())
-            self.warnings += warnings
-            if not made.writes and not made.calls:
+            self.warnings += self.carry_out(made, self.verdict)
+            if not made.writes and not made.effects.calls:
                 return self
             self.moments.append(self.moment())
         raise AssertionError(f"the planner never rests: {[str(write) for write in made.writes]}")
@@ -130,9 +125,9 @@ class Bench(Simulator):
         while self.reconcile() and not until():
             if self.move_pods():
                 continue
-            if self.plan.wake_at is None or self.plan.wake_at > end:
+            if self.plan.effects.wake_at is None or self.plan.effects.wake_at > end:
                 break
-            self.now = self.plan.wake_at
+            self.now = self.plan.effects.wake_at
         return self
 
     def wait(self, seconds):
@@ -149,7 +144,7 @@ class Bench(Simulator):
 
     @property
     def summary(self):
-        return self.record.steering["summary"].partition(" on ")[0]
+        return self.record.steering.summary.partition(" on ")[0]
 
     @property
     def condition(self):

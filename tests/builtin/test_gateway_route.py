@@ -165,10 +165,21 @@ def test_a_service_joins_when_a_group_serves_and_leaves_with_the_last_one():
     assert bench.names(SERVICE) == sorted([service(new), SHARED_SERVICE])
 
 
-def test_what_is_left_of_the_only_group_goes_on_serving():
+def test_a_group_that_has_lost_a_replica_keeps_its_weight():
     bench = Bench().up(serving(role(replicas=2), plugins=[route(), hold(1)]))
+    before = bench.weights()
 
     bench.unready = {"llm-0-server-1-0"}
+    bench.settle()
+
+    assert bench.weights() == before and SHARED_SERVICE not in before
+    assert bench.selected(bench.get(SERVICE, *before)["spec"]["selector"]) == ["llm-0-server-0-0"]
+
+
+def test_what_is_left_of_the_only_group_goes_on_serving():
+    bench = Bench().up(serving(role(), role("other"), plugins=[route(), hold(1)]))
+
+    bench.unready = {"llm-0-other-0-0"}
     bench.settle()
 
     assert bench.weights() == {SHARED_SERVICE: 100}

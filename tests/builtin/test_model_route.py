@@ -111,10 +111,10 @@ def test_each_revision_pairs_its_own_roles_by_group():
     assert sorted(weights(bench).values()) == [33, 33, 34]
 
 
-def test_with_no_whole_group_or_under_a_role_rollout_one_server_takes_all():
+def test_with_no_serving_group_or_under_a_role_rollout_one_server_takes_all():
     bench = Bench()
-    bench.unready = {"llm-0-server-1-0"}
-    assert weights(bench.up(serving(role(replicas=2), plugins=[model_route()]))) == {SHARED: 100}
+    bench.unready = {"llm-0-other-0-0"}
+    assert weights(bench.up(serving(role(), role("other"), plugins=[model_route()]))) == {SHARED: 100}
 
     bench = Bench().up(serving(role(replicas=2), plugins=[model_route()], rolloutStrategy=BY_ROLE))
     bench.apply(serving(role(replicas=2, pod=template("app:v2")), plugins=[model_route()], rolloutStrategy=BY_ROLE))

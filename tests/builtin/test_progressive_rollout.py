@@ -135,14 +135,14 @@ def test_a_controller_that_is_away_past_every_deadline_fails_no_good_stage(strat
 
 def test_a_pause_stops_the_clock_and_deletes_nothing():
     bench = rolling_out("unready", stageTimeoutSeconds=60).wait(40).annotate(names.PAUSE, "true").wait(5000)
-    assert (bench.reason, bench.record.steering["deadline"]) == ("Paused", None)
+    assert (bench.reason, bench.record.steering.deadline) == ("Paused", None)
     bench.set_ready("llm-5-server-0-0", True)
     assert bench.wait(100).moment().serving == {"A": 5, "unready": 1}
     bench.set_ready("llm-5-server-0-0", False)
 
     bench.annotate(names.PAUSE, "false").reconcile()
 
-    assert bench.record.steering["deadline"] == bench.now + 20
+    assert bench.record.steering.deadline == bench.now + 20
 
 
 def test_an_edited_timeout_applies_to_the_stage_under_way():

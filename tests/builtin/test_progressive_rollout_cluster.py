@@ -5,11 +5,12 @@ from itertools import groupby
 import pytest
 from typer.testing import CliRunner
 
-from kthena import Kind, Label
+from kthena import Kind, Label, find_condition
 from kthena.api.problems import UserError
 from kthena.cli import app
 from kthena.k8s.kinds import POD
 from kthena.sandbox.nodes import BEHAVIOUR, NODE, node
+from tests.support.plugins import DEPLOYMENT
 from tests.support.site import SERVICE, Site, image
 from tests.support.specs import BY_ROLE, plugin, role, rolling, serving, template
 
@@ -62,7 +63,7 @@ def ends(site, expected, reason="Complete"):
 def at_stage(site, number):
     def pausing():
         steering = site.record().steering
-        return steering["summary"].startswith(f"stage {number} ") and "stay healthy" in (steering["waiting"] or "")
+        return steering.summary.startswith(f"stage {number} ") and "stay healthy" in (steering.waiting or "")
 
     site.seen()
     site.until(pausing, f"the pause after stage {number}")
@@ -212,7 +213,7 @@ def test_a_bad_image_is_rolled_back_or_held_and_a_restart_forgets_nothing(site, 
     ends(back, "AAA", "RolledBack")
     held.condition("RolledOut", False, "Held")
     paused.until(lambda: "unready" in images(paused), "the new group")
-    deadline = paused.record().steering["deadline"]
+    deadline = paused.record().steering.deadline
     before = back.uids()
     pods = moving.history()
     moving.apply(staged("B", 3))
@@ -229,11 +230,11 @@ def test_a_bad_image_is_rolled_back_or_held_and_a_restart_forgets_nothing(site, 
     assert images(held) == ["A", "A", "missing"] and "Held: " in rollout(held, "status")
 
     # A pause stops the clock, so the deadline moves.
-    assert paused.record().steering["deadline"] == deadline
+    assert paused.record().steering.deadline == deadline
     rollout(paused, "pause")
-    paused.until(lambda: paused.record().steering["deadline"] is None, "the clock to stop")
+    paused.until(lambda: paused.record().steering.deadline is None, "the clock to stop")
     rollout(paused, "resume")
-    assert paused.until(lambda: paused.record().steering["deadline"], "the clock to run") > deadline
+    assert paused.until(lambda: paused.record().steering.deadline, "the clock to run") > deadline
 
     for each in (back, held):
         each.apply(staged("B", **options))
@@ -292,3 +293,68 @@ def test_no_replicas_one_replica_a_partition_and_a_rollout_by_role(sites):
     ends(partitioned, "AABB")
     assert len(protected) == 2 and protected.items() <= partitioned.uids().items()
     assert "cannot be used with RoleRollingUpdate" in plain.condition("SpecValid", False)["message"]
+
+
+def growing(image, role_replicas=1, also=(), **config):
+    """Four groups, moved one a stage, whose pods stay Pending until the test starts them."""
+    steering = plugin("progressive-rollout", stepPercent=25, drainSeconds=0.05, pauseSeconds=1000, **config)
+    server = role(replicas=role_replicas, pod=template(image, behaviour="manual"))
+    return serving(server, replicas=4, plugins=[steering, GATEWAY_ROUTE, *also])
+
+
+def start_until(site, expected, reason):
+    """Starts pods and pickers as they appear, until the groups have these images and `RolledOut` has this reason."""
+
+    def arrived():
+        for name, pod in site.pods().items():
+            if pod["status"]["phase"] == "Pending":
+                site.set_ready(name)
+        for each in site.list(DEPLOYMENT):
+            counts = dict.fromkeys(("replicas", "updatedReplicas", "readyReplicas", "availableReplicas"), 1)
+            status = counts | {"observedGeneration": each["metadata"]["generation"]}
+            site.patch(DEPLOYMENT, each["metadata"]["name"], {"status": status}, "status")
+        shown = find_condition(site.get(), "RolledOut") or {}
+        return images(site) == [*expected] and len(site.in_traffic()) == 4 and shown.get("reason") == reason
+
+    site.until(arrived, f"the groups {expected}")
+
+
+@pytest.mark.parametrize(("strategy", "fewest"), [("availability", 4), ("resourceUtil", 3)])
+def test_groups_whose_role_is_growing_keep_serving_through_a_timeout_and_a_rollback(site, strategy, fewest):
+    site.apply(growing("A", strategy=strategy))
+    start_until(site, "AAAA", "Complete")
+    site.apply(growing("B", strategy=strategy))
+    start_until(site, "AAAB", "Pausing")
+    for stage in ("AABB", "ABBB"):
+        rollout(site, "promote")
+        start_until(site, stage, "Pausing")
+    pods = site.history()
+
+    site.apply(growing("B", 2, strategy=strategy, stageTimeoutSeconds=0.1))
+    site.until(lambda: any(name.endswith("-server-1-0") for name in site.pods()), "the role to grow")
+    site.settled()
+    # Whether or not the stage has timed out by now.
+    rollout(site, "abort")
+    site.condition("RolledOut", False, "RollingBack")
+    site.settled()
+
+    assert min(sum(Label.SERVING in pod["metadata"]["labels"] for pod in state) for state in pods.states()) >= fewest
+
+
+@pytest.mark.parametrize("also", [(), (plugin("endpoint-picker"),)], ids=["services", "pools"])
+def test_a_canary_keeps_its_weights_while_a_role_is_growing(site, also):
+    site.apply(growing("A", also=also))
+    start_until(site, "AAAA", "Complete")
+    site.apply(growing("B", also=also))
+    start_until(site, "AAAB", "Pausing")
+    site.until(lambda: sorted(weights(site.list(ROUTE)[0]).values()) == [25, 75], "the canary's weights")
+    site.settled()
+    (before,) = site.list(ROUTE)
+
+    site.apply(growing("B", 2, also=also))
+    site.until(lambda: len(site.pods()) == 8, "the role to grow")
+    site.settled()
+
+    (after,) = site.list(ROUTE)
+    assert weights(after) == weights(before) and len(site.in_traffic()) == 4
+    assert after["metadata"]["generation"] == before["metadata"]["generation"], "the route changed for a moment"

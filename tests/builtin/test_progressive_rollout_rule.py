@@ -52,7 +52,7 @@ def traffic_after_each_stage(bench):
     seen = []
     while bench.run(0).wait(10).reason == "Pausing":
         seen.append(written(dict(sorted(bench.moment().serving.items()))))
-        bench.now = bench.plan.wake_at
+        bench.now = bench.plan.effects.wake_at
     return [*seen, written(bench.moment().serving)]
 
 
@@ -169,4 +169,4 @@ def test_any_sequence_of_edits_and_faults_ends_on_a_good_revision_and_then_rests
 
     bench.annotate(names.PAUSE, "false").edit(staged("last", size, **config)).run()
     assert (bench.moment().serving, bench.reason) == ({"last": size} if size else {}, "Complete")
-    assert bench.plan.wake_at is None and len(bench.uids()) == size
+    assert bench.plan.effects.wake_at is None and len(bench.uids()) == size

@@ -2,12 +2,14 @@
 
 import json
 
+import pytest
+
 from kthena import Label, find_condition
 from kthena.api import names
 from kthena.k8s.kinds import POD
 from kthena.plugins.operator import OperatorChoices
 from kthena.plugins.registry import Registry
-from tests.support.plugins import CLASSES, CONFIG_MAP, DEPLOYMENT, PRIORITY_CLASS, SECRET
+from tests.support.plugins import CLASSES, CONFIG_MAP, DEPLOYMENT, JOB, PRIORITY_CLASS, SECRET
 from tests.support.site import POD_GROUP, SERVICE, Site
 from tests.support.specs import plugin, role, rolling, serving, template
 
@@ -91,6 +93,49 @@ def test_adding_a_ready_hook_takes_nothing_away_and_a_waiting_pod_is_not_expenda
     assert history.fewest_ready(1) == 2
 
 
+@pytest.mark.parametrize("restart", [False, True], ids=["one-controller", "restarted"])
+def test_a_typo_in_a_ready_hooks_config_lets_no_pod_past_the_hook(site, tmp_path, restart):
+    site.up(serving(replicas=2, plugins=[plugin("routed")]))
+    site.up(serving(replicas=2, plugins=[plugin("routed"), plugin("gate", folder=str(tmp_path))]))
+
+    site.apply(serving(replicas=2, plugins=[plugin("routed"), plugin("gate", fodler=str(tmp_path))]))
+    site.condition("SpecValid", False)
+    if restart:
+        site.start_controller()
+    site.replace_pod("llm-0-server-0-0")
+    site.settled()
+
+    assert site.in_traffic() == ["llm-1-server-0-0"] and site.status()["availableReplicas"] == 1
+    (tmp_path / "open").touch()
+    site.until(lambda: len(site.in_traffic()) == 2, "the last valid hook to pass")
+
+
+@pytest.mark.parametrize(
+    "typo",
+    [{"plugins": [plugin("routed"), plugin("stmp")]}, {"rolloutStrategy": rolling(maxUnavailable=0)}],
+    ids=["in-the-chain", "elsewhere"],
+)
+def test_a_typo_revives_no_ready_hook_that_was_removed(site, tmp_path, typo):
+    spec = {"replicas": 2, "plugins": [plugin("routed")]}
+    (tmp_path / "open").touch()
+    site.up(serving(replicas=2, plugins=[plugin("routed"), plugin("gate", folder=str(tmp_path))]))
+    site.up(serving(**spec))
+    (tmp_path / "open").unlink()
+    site.replace_pod("llm-0-server-0-0")
+    site.until(lambda: len(site.in_traffic()) == 2, "the new pod to serve")
+    before = calls(tmp_path)
+
+    site.apply(serving(**spec | typo))
+    site.condition("SpecValid", False)
+    site.set_ready("llm-0-server-0-0", False)
+    site.until(lambda: site.in_traffic() == ["llm-1-server-0-0"], "the unready pod to leave")
+    site.set_ready("llm-0-server-0-0")
+    site.replace_pod("llm-1-server-0-0")
+    site.settled()
+
+    assert len(site.in_traffic()) == 2 and calls(tmp_path) == before
+
+
 def test_a_hook_that_hangs_on_100_pods_holds_up_nothing_else_and_a_restart_remembers(site, tmp_path):
     hung, passed = tmp_path / "hung", tmp_path / "passed"
     for folder in (hung, passed):
@@ -138,6 +183,37 @@ def test_drift_is_repaired_without_fighting_defaults_or_other_owners(site):
     side = site.get(DEPLOYMENT, "side")
     assert side["spec"]["replicas"] == 7 and side["metadata"]["annotations"].keys() == {"theirs", names.APPLIED_FIELDS}
     assert site.requests_after_touching_pods() == [] and site.count("update", SECRET) == 0
+
+
+def job(site):
+    """Its uid and its image."""
+    found = site.get(JOB, "job")
+    return found and (found["metadata"]["uid"], found["spec"]["template"]["spec"]["containers"][0]["image"])
+
+
+def test_a_replaceable_companion_is_made_again_when_an_immutable_field_changes(site):
+    site.up(serving(plugins=[plugin("rerun-job", image="job:v1")]))
+    (old, _), pods = site.until(lambda: job(site), "the Job"), site.uids()
+
+    site.apply(serving(plugins=[plugin("rerun-job", image="job:v2")]))
+
+    new, _ = site.until(lambda: (found := job(site)) and found[1] == "job:v2" and found, "the Job to be made again")
+    site.condition("Reconciled", True)
+    site.settled()
+    assert new != old and job(site) == (new, "job:v2") and site.uids() == pods
+
+
+def test_any_other_companion_is_kept_and_reported_when_an_immutable_field_changes(site):
+    site.up(serving(plugins=[plugin("run-job", image="job:v1")]))
+    before = site.until(lambda: job(site), "the Job")
+
+    site.apply(serving(plugins=[plugin("run-job", image="job:v2")]))
+
+    assert "immutable" in site.condition("Reconciled", False, "UpdateRefused")["message"]
+    site.settled()
+    assert job(site) == before and site.count("delete", JOB) == 0
+    site.apply(serving(plugins=[plugin("run-job", image="job:v1")]))
+    site.condition("Reconciled", True)
 
 
 def test_companions_stay_in_their_namespace_and_take_nothing_over(site):

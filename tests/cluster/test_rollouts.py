@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from kthena import Label
 from kthena.api import names
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
@@ -128,6 +130,44 @@ def test_a_plugin_edit_under_role_rolling_replaces_only_the_roles_in_its_scope(s
     assert site.uids()["llm-0-prefill-0-0"] == prefill
 
 
+def test_a_role_is_replaced_when_another_roles_arrival_changes_its_pods_and_not_when_its_image_does(site):
+    def split(*roles):
+        return serving(*roles, role("decode"), plugins=[plugin("endpoint-picker")], rolloutStrategy=BY_ROLE)
+
+    def sidecars():
+        return [each["name"] for each in site.get(POD, "llm-0-decode-0-0")["spec"].get("initContainers", ())]
+
+    site.up(split())
+    assert sidecars() == []
+
+    site.up(split(role("prefill")))
+
+    assert sidecars() == ["llm-d-routing-sidecar"]
+    decode = site.uids()["llm-0-decode-0-0"]
+    site.up(split(role("prefill", pod=template("app:v2"))))
+    site.settled()
+    assert site.images()["llm-0-prefill-0-0"] == "app:v2" and site.uids()["llm-0-decode-0-0"] == decode
+
+
+def test_upgrading_a_plugin_restarts_no_role_even_if_it_now_tells_two_revisions_apart(site, tmp_path):
+    spec = {"plugins": [plugin("upgradable", folder=str(tmp_path))], "rolloutStrategy": BY_ROLE}
+    site.up(serving(role("decode"), **spec))
+    decode = site.uids()
+    site.up(serving(role("decode"), role("prefill"), **spec))
+    before = site.uids()
+    assert decode.items() < before.items()
+
+    site.stop_controller()
+    (tmp_path / "upgraded").touch()
+    site.start_controller()
+    site.settled()
+
+    assert site.uids() == before and site.status()["updatedReplicas"] == 1
+    site.replace_pod("llm-0-prefill-0-0")
+    assert "ROLES" in [each["name"] for each in site.get(POD, "llm-0-prefill-0-0")["spec"]["containers"][0]["env"]]
+    assert decode.items() < site.uids().items()
+
+
 def test_roles_roll_by_their_own_budget_partition_and_surge_and_can_be_added_and_removed(site):
     site.up(serving(role("a", 4), role("b", 2), role("gone"), rolloutStrategy=BY_ROLE))
     history, new = site.history(), template("app:v2")
@@ -175,6 +215,27 @@ def test_a_protected_group_comes_back_as_it_was(site):
     assert (site.status()["updatedReplicas"], site.status()["currentReplicas"]) == (1, 1)
 
 
+@pytest.mark.parametrize("restart", [False, True], ids=["one-controller", "restarted"])
+def test_protected_groups_keep_their_revision_through_a_stop_and_start(site, restart):
+    spec = {"replicas": 3, "rolloutStrategy": rolling(partition=2)}
+    site.up(version("app:v1", **spec))
+    site.apply(version("app:v2", **spec))
+    split = ["app:v1", "app:v1", "app:v2"]
+    site.until(lambda: list(site.images().values()) == split and site.status()["availableReplicas"] == 3)
+
+    site.annotate(names.STOP, "true")
+    site.until(lambda: not site.pods(), "the stop")
+    site.settled()
+    if restart:
+        site.start_controller()
+    history = site.history()
+    site.annotate(names.STOP, None)
+
+    site.until(lambda: site.status()["availableReplicas"] == 3, "the start")
+    site.settled()
+    assert list(site.images().values()) == split and list(history.created().values()) == [1] * 3
+
+
 def test_an_old_entry_pod_never_gets_a_new_worker(site):
     site.up(version("app:v1", replicas=2))
     history = site.history()
@@ -209,6 +270,29 @@ def test_a_full_quota_does_not_hold_a_rollout_back(site):
     site.up(version("app:v2"))
 
     assert set(site.images().values()) == {"app:v2"}
+
+
+def test_while_a_quota_refuses_the_revision_groups_heal_and_the_status_follows_the_pods(site):
+    site.up(version("app:v1", replicas=2))
+    site.limit_revisions(1)
+    before = site.uids()
+
+    site.apply(version("app:v2", replicas=2))
+
+    assert "exceeded quota" in site.condition("Reconciled", False, "CreateRefused")["message"]
+    site.replace_pod("llm-0-server-0-0")
+    site.settled()
+    assert set(site.images().values()) == {"app:v1"} and site.uids()["llm-1-server-0-0"] == before["llm-1-server-0-0"]
+    for ready in (False, True):
+        for pod in before:
+            site.set_ready(pod, ready)
+        site.condition("Ready", ready)
+        site.until(lambda: site.status()["availableReplicas"] == 2 * ready, "the count")  # noqa: B023
+    assert site.condition("Reconciled", False, "CreateRefused") and site.status()["updatedReplicas"] == 0
+
+    site.limit_revisions(2)
+    site.available()
+    assert set(site.images().values()) == {"app:v2"} and site.condition("Reconciled", True)
 
 
 def test_while_the_chain_is_broken_nothing_rolls_and_groups_heal_from_their_revision(site):

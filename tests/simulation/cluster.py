@@ -1,13 +1,15 @@
 """The real reconciler over an API server in memory, with every fault and every watch event under a test's control."""
 
 import asyncio
+import threading
 from collections import defaultdict, deque
 from itertools import count
 from unittest import mock
 
-from kthena import MODEL_SERVING
+from kthena import MODEL_SERVING, Plugin, hookimpl
 from kthena.client.client import ApiError
 from kthena.client.events import Recorder
+from kthena.client.store import State
 from kthena.controller.caches import Caches
 from kthena.controller.hook_runner import HookRunner
 from kthena.controller.reconciler import Reconciler
@@ -19,8 +21,23 @@ from kthena.sandbox import pod_status
 from tests.support.plugins import CLASSES
 
 KEY = ("default", "llm")
-REGISTRY = Registry(CLASSES)
 LOOP = asyncio.new_event_loop()
+NO_ROOM = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "no node has room"}
+
+
+class Warm(Plugin):
+    """A ready hook. `Simulation.run_hooks` answers for it."""
+
+    @staticmethod
+    def answer(pod):
+        raise NotImplementedError
+
+    @hookimpl
+    def on_pod_ready(self, pod):
+        self.answer(pod)
+
+
+REGISTRY = Registry(CLASSES | {"warm": Warm})
 
 
 class Server:
@@ -31,6 +48,8 @@ class Server:
         self.objects = defaultdict(dict)
         self.log = defaultdict(list)
         self.version = 0
+        self.unlistable = {}
+        """The kinds whose lists fail, each with the state that this leaves a cache in."""
         self._uids = count()
 
     @property
@@ -64,8 +83,9 @@ class Server:
         self.put(MODEL_SERVING, before | manifest | {"metadata": metadata})
 
     def report(self, name, state):
-        """Sets a pod's status to "ready", "unready", "exited", "crashed", "stopped" or "evicted"."""
+        """Sets a pod's status to "pending", "ready", "unready", "exited", "crashed", "stopped" or "evicted"."""
         statuses = {
+            "pending": lambda pod: {"phase": "Pending", "conditions": [NO_ROOM]},
             "ready": pod_status.running_status,
             "unready": lambda pod: pod_status.running_status(pod, ready=False),
             "crashed": lambda pod: pod_status.crashed_status(pod, 1, "Error", ""),
@@ -108,7 +128,7 @@ class FaultyClient:
             return patch
         found = self._find(kind, name, patch[0]["value"] if subresource else patch["metadata"]["uid"])
         patched = found | {"status": patch[1]["value"]} if subresource else merge_patch(found, patch)
-        return await self._write("patch", kind, found, lambda: self._server.put(kind, patched))
+        return await self._write("patch", kind, patched, lambda: self._server.put(kind, patched))
 
     async def delete(self, kind, namespace, name, uid):
         return await self._write("delete", kind, self._find(kind, name, uid), lambda: self._server.delete(kind, name))
@@ -141,14 +161,25 @@ class LaggingCaches(Caches):
         super().__init__(None, None, lambda key: None)
         self._server, self._delivered = server, {}
 
+    async def settled(self, watch, timeout=None):
+        """No list is answered during a pass, so there is nothing to wait for."""
+        return self.start(watch).state is not State.STARTING
+
     def feed(self, watch, store):
+        if watch.kind in self._server.unlistable:
+            store.set_state(self._server.unlistable[watch.kind], f"cannot list {watch.kind.resource}")
+            return
         objects = {} if watch.kind == CRD else self._server.objects[watch.kind]
         store.replace([store.view(clone(each)) for each in objects.values()], self._server.version)
         self._delivered[watch] = len(self._server.log[watch.kind])
 
     def deliver(self, kinds=None, limit=None):
         for watch, store in self.stores.items():
-            if kinds is None or watch.kind in kinds:
+            if kinds is not None and watch.kind not in kinds:
+                continue
+            if watch.kind in self._server.unlistable or store.state is not State.SYNCED:
+                self.feed(watch, store)
+            else:
                 for event in self._server.log[watch.kind][self._delivered[watch] :][:limit]:
                     store.apply(clone(event))
                     self._delivered[watch] += 1
@@ -160,12 +191,19 @@ class LaggingCaches(Caches):
 class Simulation:
     def __init__(self, before_write=lambda verb, kind, subject: None):
         self.server, self._before_write = Server(), before_write
+        self.full = False
+        """No node has room, so pods that have not started stay Pending."""
+        self.hooks = "pass"
+        """What calls of the hook `warm` do: "pass", "fail" or "hang"."""
+        self.warmed = set()
+        """The uids of the pods that it has passed on."""
         self.restart()
 
     def restart(self):
         """A new process, which remembers nothing."""
         self.client, self.caches = FaultyClient(self.server, self._before_write), LaggingCaches(self.server)
-        recorder, hooks = Recorder(self.client, "test"), HookRunner(lambda key: None)
+        recorder, hooks = Recorder(self.client, "test"), HookRunner(self.caches, lambda key: None, timeout=1e9)
+        self._hook_threads = []
         self.reconciler = Reconciler(
             self.client, self.caches, REGISTRY, recorder, hooks, "kthena-system", lambda: self.server.now
         )
@@ -176,27 +214,47 @@ class Simulation:
         client.faults, client.writes = deque(faults), []
         client.reconciling = LOOP.create_task(self.reconciler.reconcile(KEY))
         try:
-            self.result = LOOP.run_until_complete(client.reconciling)
+            # Hooks' threads are held back for `run_hooks`, so that no result depends on their timing.
+            with mock.patch.object(threading.Thread, "start", lambda thread: self._hook_threads.append(thread)):
+                self.result = LOOP.run_until_complete(client.reconciling)
         except asyncio.CancelledError:
             self.restart()
         reasons = [each["reason"] for each in self.status.get("conditions", ())]
         assert "InternalError" not in reasons, self.status
         return client.writes
 
+    def run_hooks(self):
+        """Runs the calls that the controller has started, on this thread. Says whether there were any."""
+        if self.hooks == "hang" or not self._hook_threads:
+            return False
+        with mock.patch.object(Warm, "answer", self._warm), mock.patch("time.time", return_value=self.server.now):
+            while self._hook_threads:
+                self._hook_threads.pop(0).run()
+            LOOP.run_until_complete(asyncio.sleep(0))
+        return True
+
+    def _warm(self, pod):
+        if self.hooks == "fail":
+            raise ConnectionError("the model is cold")
+        self.warmed.add(pod["metadata"]["uid"])
+
     @property
     def status(self):
         return self.server.objects[MODEL_SERVING][KEY[1]].get("status", {})
 
     def run_nodes(self):
-        """Ends the pods that are terminating and starts the others, unless their image is bad."""
+        """Ends the pods that are terminating and starts the others, unless their image is bad or there is no room."""
         before = self.server.version
         for name, pod in list(self.server.pods.items()):
             state = "unready" if "bad" in pod["spec"]["containers"][0]["image"] else "ready"
             if "deletionTimestamp" in pod["metadata"]:
                 self.server.report(name, "stopped")
                 self.server.remove(POD, name)
+            elif self.full and pod.get("status", {}).get("phase", "Pending") == "Pending":
+                if "status" not in pod:
+                    self.server.report(name, "pending")
             elif pod.get("status", {}).get("phase") != "Failed" and (
-                "status" not in pod or is_ready(pod) != (state == "ready")
+                pod.get("status", {}).get("phase", "Pending") == "Pending" or is_ready(pod) != (state == "ready")
             ):
                 self.server.report(name, state)
         return self.server.version != before
@@ -207,16 +265,22 @@ class Simulation:
         while idle < 2:
             self.caches.deliver()
             writes += (new := self.reconcile())
-            idle = 0 if new else idle + 1
+            idle = 0 if self.run_hooks() or new else idle + 1
             assert len(writes) < 5000, f"it keeps writing: {writes[-10:]}"
         return writes
+
+    def run(self):
+        """Lets the controller and the nodes run until neither has anything left to do, with no time passing."""
+        for _ in range(500):
+            self.quiesce()
+            if not self.run_nodes():
+                return
+        raise AssertionError(f"it does not come to rest: {self.status}")
 
     def settle(self):
         """Lets the controller, the nodes and the clock run until none of them has anything left to do."""
         for _ in range(500):
-            self.quiesce()
-            if self.run_nodes():
-                continue
+            self.run()
             if self.result.again_in is None:
                 return
             self.server.now += self.result.again_in

@@ -1,12 +1,16 @@
 """The invariants, checked before each write. They are worked out from pods and specs, not by the planner's code."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from kthena import MODEL_SERVING, Label
-from kthena.k8s.kinds import CONTROLLER_REVISION, POD
+from kthena.api import names
+from kthena.k8s.kinds import POD
 from kthena.k8s.objects import controller_uid
 from tests.simulation.cluster import KEY, is_ready
+
+# The tests list a group's roles on its pod templates, so that its pods show when a whole role is missing.
+ROLES = "example.com/roles"
 
 
 class Limits(NamedTuple):
@@ -33,6 +37,10 @@ def by_role(spec):
     return spec["rolloutStrategy"]["type"] == "RoleRollingUpdate"
 
 
+def has_ready_hook(spec):
+    return any(entry["name"] == "warm" for entry in spec["plugins"])
+
+
 def place(pod):
     return tuple(pod["metadata"]["labels"][key] for key in (Label.GROUP_NAME, Label.ROLE, Label.ROLE_ID))
 
@@ -50,16 +58,56 @@ def shapes(spec):
     }
 
 
+def uid(pod):
+    return pod["metadata"]["uid"]
+
+
+def is_labelled(pod):
+    return Label.SERVING in pod["metadata"]["labels"]
+
+
+def serving_replicas(pods):
+    """How many replicas serve, by group and role: all their pods are Ready, and the entry has the serving label."""
+    members = defaultdict(list)
+    for pod in filter(is_ready, pods):
+        members[place(pod)].append(pod)
+    return Counter(
+        where[:2]
+        for where, found in members.items()
+        if len(found) == made_from(found[0])[1] and any(map(is_labelled, found))
+    )
+
+
+def serving_groups(pods):
+    """The groups in which each role has a replica that serves."""
+    replicas = serving_replicas(pods)
+    roles = {place(pod)[0]: pod["metadata"]["annotations"][ROLES].split() for pod in pods if is_ready(pod)}
+    return {group for group, needed in roles.items() if all(replicas[group, role] for role in needed)}
+
+
+def ordinal(name):
+    return int(name.rpartition("-")[2])
+
+
 class Oracle:
     def __init__(self):
         self.simulation = None
         self._templates = []
         self._ceilings = {}
         self._desired, self._lowered = {}, set()
-        self._deleted = set()
+        self._in_force = {}
+        """The last valid spec as of each generation."""
+        self._deleted, self._forfeit, self._cold = set(), set(), set()
 
-    def edited(self, spec):
-        """Units that an earlier spec allowed cannot vanish at once, so ceilings only rise."""
+    def edited(self, serving, *, valid):
+        generation, spec = serving["metadata"]["generation"], serving["spec"]
+        if not valid:
+            self._in_force[generation] = self._in_force[max(self._in_force)]
+            return
+        self._in_force[generation] = spec
+        if not has_ready_hook(spec):
+            self._cold.clear()
+        # Units that an earlier spec allowed cannot vanish at once, so ceilings only rise.
         self._templates.append(shapes(spec))
         for role in [None, *(spec["template"]["roles"] if by_role(spec) else ())]:
             key, desired = role and role["name"], (role or spec)["replicas"]
@@ -68,25 +116,47 @@ class Oracle:
             self._lowered |= {key} if desired < self._desired.get(key, 0) else set()
             self._desired[key] = desired
 
+    def forfeit(self, group):
+        """The group's present pods may go whatever the budget says, as when recovery is to rebuild it whole."""
+        self._forfeit |= {uid(pod) for pod in self.pods() if place(pod)[0] == group}
+
     def has_seen(self, image):
         return any(shape[1] == image for template in self._templates for shape in template)
 
     def pods(self):
         server = self.simulation.server
-        uid = server.objects[MODEL_SERVING][KEY[1]]["metadata"]["uid"]
-        return [pod for pod in server.pods.values() if controller_uid(pod) == uid]
+        owner = uid(server.objects[MODEL_SERVING][KEY[1]])
+        return [pod for pod in server.pods.values() if controller_uid(pod) == owner]
 
     def before_write(self, verb, kind, subject):
+        """For a patch, `subject` is the object as the patch will leave it."""
         serving = self.simulation.server.objects[MODEL_SERVING][KEY[1]]
         assert kind == MODEL_SERVING or controller_uid(subject) == serving["metadata"]["uid"], (
             "touched what is not ours"
         )
         # The controller cannot act on an edit or a failure that has not reached it.
-        spec = self.simulation.reconciler.serving(KEY)["spec"]
-        if kind == POD and verb == "create":
+        seen = self.simulation.reconciler.serving(KEY)["metadata"]
+        spec = self._in_force[seen["generation"]]
+        if names.STOP in seen["annotations"]:
+            assert (verb, kind) != ("create", POD), "made a pod while stopped"
+            self._forfeit |= set(map(uid, self.pods()))
+        if kind != POD:
+            return
+        name = subject["metadata"]["name"]
+        if verb == "create":
             self._check_create(spec, subject)
-        if kind == POD and verb == "delete":
-            self._check_delete(spec, subject)
+            (self._cold.add if has_ready_hook(spec) else self._cold.discard)(name)
+        elif verb == "delete":
+            self._check_loss(spec, subject, deleting=True)
+            self._deleted.add(uid(subject))
+        elif is_labelled(subject) and not is_labelled(self.simulation.server.pods[name]):
+            self._check_warm(subject)
+        elif not is_labelled(subject) and is_labelled(self.simulation.server.pods[name]):
+            self._check_loss(spec, subject, deleting=False)
+
+    def _check_warm(self, entry):
+        gated = [pod for pod in self.pods() if place(pod) == place(entry) and pod["metadata"]["name"] in self._cold]
+        assert set(map(uid, gated)) <= self.simulation.warmed, "put a pod in traffic before its ready hook passed"
 
     def _check_create(self, spec, new):
         group, role, _ = place(new)
@@ -102,56 +172,67 @@ class Oracle:
         assert any(used <= template for template in self._templates), "mixed a group's templates"
         assert len({place(pod)[0] for pod in pods}) <= self._ceilings[None], "exceeded maxSurge"
 
-    def _check_delete(self, spec, victim):
-        bodies = {event["object"]["metadata"]["uid"]: event["object"] for event in self.simulation.server.log[POD]}
-        ready = {
-            name: bodies[view.uid]
-            for name, view in self.simulation.caches.cached(POD).items()
-            if view.ready and view.owner_uid and view.uid not in self._deleted
-        }
-        self._deleted.add(victim["metadata"]["uid"])
-        without = {name: pod for name, pod in ready.items() if name != victim["metadata"]["name"]}
+    def _known_pods(self):
+        """Our pods in the state that the controller has seen, with the labels and deletions that it has written."""
+        server = self.simulation.server
+        logged = {each["object"]["metadata"]["resourceVersion"]: each["object"] for each in server.log[POD]}
+        labels = {uid(pod): pod["metadata"]["labels"] for pod in logged.values()}
+        seen = [logged[view.resource_version] for view in self.simulation.caches.cached(POD).values()]
+        return [
+            pod | {"metadata": pod["metadata"] | {"labels": labels[uid(pod)]}}
+            for pod in seen
+            if controller_uid(pod) and uid(pod) not in self._deleted
+        ]
+
+    def _check_loss(self, spec, victim, *, deleting):
+        """The pod is about to be deleted, or to lose its serving label."""
+        pods = self._known_pods()
+        without = [pod for pod in pods if uid(pod) != uid(victim)]
         group, role_name, _ = place(victim)
+        role = next((each for each in spec["template"]["roles"] if each["name"] == role_name), None)
+        if any(uid(pod) in self._forfeit for pod in pods if place(pod)[0] == group):
+            return
         if by_role(spec):
-            role = next((each for each in spec["template"]["roles"] if each["name"] == role_name), None)
             if role is None or None in self._lowered:
                 return
             allowed = limits(spec, role)
-            before, after = (self._ready_replicas(pods)[group, role_name] for pods in (ready, without))
+            before, after = (serving_replicas(each)[group, role_name] for each in (pods, without))
         else:
             allowed = limits(spec)
-            before, after = (self._ready_groups(spec, pods) for pods in (ready, without))
+            before, after = (len(serving_groups(each)) for each in (pods, without))
+        floor = allowed.desired - allowed.max_unavailable
         # A scale-down takes unprotected units first, whatever their health.
         scaling_around_partition = allowed.partition and (role_name if by_role(spec) else None) in self._lowered
         if after < before and not scaling_around_partition:
-            assert after >= allowed.desired - allowed.max_unavailable, "broke maxUnavailable"
+            assert after >= floor, f"broke maxUnavailable: {after} serve without {victim['metadata']['name']}"
+        if deleting and not by_role(spec) and is_ready(victim) and len(serving_groups(pods) - {group}) >= floor:
+            # A group whose deletion began within the budget is finished, even if others fail meanwhile.
+            left = {place(pod) for pod in without if place(pod)[:2] == (group, role_name)} - {place(victim)}
+            if role is None or len(left) < role["replicas"]:
+                self.forfeit(group)
 
-    def _ready_replicas(self, pods):
-        members, counts = defaultdict(list), defaultdict(int)
-        for pod in pods.values():
-            members[place(pod)].append(pod)
-        for (group, role, _), found in members.items():
-            counts[group, role] += len(found) == made_from(found[0])[1]
-        return counts
-
-    def _ready_groups(self, spec, pods):
-        replicas = self._ready_replicas(pods)
-        wanted = {role["name"]: role["replicas"] for role in spec["template"]["roles"]}
-        stored = self.simulation.server.objects[CONTROLLER_REVISION]
-        revisions = {
-            place(pod)[0]: stored.get(f"llm-{pod['metadata']['labels'][Label.REVISION]}") for pod in pods.values()
-        }
-        return sum(
-            all(replicas[group, role["name"]] >= wanted.get(role["name"], 1) for role in revision["data"]["data"])
-            for group, revision in revisions.items()
-            if revision
-        )
+    def protected(self, spec):
+        """What the units in the partition were made from, in ordinal order. Nothing while there are extra units."""
+        made = defaultdict(lambda: defaultdict(set))
+        for pod in self.pods():
+            group, role, replica = place(pod)
+            if by_role(spec):
+                made[group, role][ordinal(replica)].add(made_from(pod))
+            else:
+                made[None][ordinal(group)].add(pod["metadata"]["labels"][Label.REVISION])
+        roles, found = {role["name"]: role for role in spec["template"]["roles"]}, defaultdict(list)
+        for key in sorted(made):
+            allowed = limits(spec, key and roles[key[1]])
+            if len(made[key]) == allowed.desired:
+                found[key and key[1]] += [made[key][each] for each in sorted(made[key])[: allowed.partition]]
+        return dict(found)
 
     def check_converged(self, spec):
         pods = self.pods()
-        groups = sorted({place(pod)[0] for pod in pods}, key=lambda name: int(name.rpartition("-")[2]))
+        groups = sorted({place(pod)[0] for pod in pods}, key=ordinal)
         assert len(groups) == spec["replicas"] == self.simulation.status["availableReplicas"]
         assert all(map(is_ready, pods))
+        assert serving_replicas(pods).total() == len({place(pod) for pod in pods}), "left a replica out of traffic"
         for group in groups[0 if by_role(spec) else limits(spec).partition :]:
             members = [pod for pod in pods if place(pod)[0] == group]
             assert {place(pod)[1] for pod in members} == {role["name"] for role in spec["template"]["roles"]}

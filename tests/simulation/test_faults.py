@@ -6,16 +6,21 @@ from dataclasses import replace
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
 from kthena import MODEL_SERVING, Label
+from kthena.api import names
+from kthena.api.budget import Budget
+from kthena.client.store import State
 from kthena.controller import reconciler
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
-from kthena.plan import fleet, scaling
-from kthena.plan.memo import Memo, Outcome
-from kthena.plan.planner import plan
-from tests.simulation.cluster import Simulation
-from tests.simulation.oracle import Oracle
+from kthena.plan import budgets as limits
+from kthena.plan import scaling
+from kthena.plan.cache import Cache
+from kthena.plan.planner import plan, status_after
+from kthena.state.snapshot import Outcome
+from tests.simulation.cluster import KEY, Simulation
+from tests.simulation.oracle import ROLES, Oracle, is_labelled, place, uid
 from tests.support.site import POD_GROUP, SERVICE
 from tests.support.specs import BY_ROLE, plugin, role, rolling, serving, template
 
@@ -35,6 +40,7 @@ budgets = st.tuples(st.integers(0, 2), st.integers(0, 2), st.sampled_from([0, 0,
 shapes = st.tuples(st.sampled_from(["v1", "v2", "v3", "bad"]), st.integers(0, 1))
 faults = st.lists(st.sampled_from(["ok"] * 4 + ["refused", "dropped", "unanswered", "crash"]), max_size=10)
 some = st.integers(0, 1000)
+CHILDREN = [POD, CONFIG_MAP, CONTROLLER_REVISION, SERVICE, POD_GROUP]
 
 
 class Machine(RuleBasedStateMachine):
@@ -47,35 +53,59 @@ class Machine(RuleBasedStateMachine):
         self.server = self.simulation.server
         self.shapes = {"a": ("v1", 1), "b": ("v1", 0)}
         self.counts = {"a": 3 if self.mode == "roles" else 1, "b": 1, "c": 1}
+        self.hooked, self.stopped, self.mistake = False, False, None
 
     def manifest(self):
         budget = dict(zip(("maxUnavailable", "maxSurge", "partition"), self.budget, strict=True))
+        listed = {} if self.mode == "roles" else {"metadata": {"annotations": {ROLES: " ".join(self.shapes)}}}
         roles = [
-            role(name, self.counts[name], workers, template(image), **(budget if self.mode == "roles" else {}))
+            role(name, self.counts[name], workers, template(image) | listed, **(budget if self.mode == "roles" else {}))
             for name, (image, workers) in self.shapes.items()
         ]
         chain = [plugin("routed")]
+        if self.hooked or self.mistake == "hook config":
+            chain.append(plugin("warm", typo=1) if self.mistake == "hook config" else plugin("warm"))
+        if self.mistake == "plugin name":
+            chain.append(plugin("typo"))
+        if self.mistake == "role name":
+            roles.append(role("Not A Name"))
         if self.mode in ("availability", "resourceUtil"):
             chain.append(plugin("progressive-rollout", strategy=self.mode, stepPercent=25, stageTimeoutSeconds=600))
         strategy = BY_ROLE if self.mode == "roles" else rolling(**budget)
         return serving(
-            *roles, replicas=self.replicas, rolloutStrategy=strategy, recoveryPolicy=self.policy, plugins=chain
+            *roles,
+            replicas=self.replicas,
+            rolloutStrategy=strategy,
+            recoveryPolicy=self.policy,
+            plugins=chain,
+            annotations={names.STOP: "true"} if self.stopped else None,
         )
 
     def apply(self):
         self.server.apply(self.manifest())
-        self.oracle.edited(self.manifest()["spec"])
+        self.oracle.edited(self.server.objects[MODEL_SERVING][KEY[1]], valid=self.mistake is None)
+
+    def catch_up(self):
+        """The controller sees all that has happened, so there is no doubt about which valid spec it saw last."""
+        self.server.unlistable.clear()
+        self.simulation.quiesce()
+
+    def remove_strangers(self):
+        for name in self.server.pods.keys() - {pod["metadata"]["name"] for pod in self.oracle.pods()}:
+            self.server.remove(POD, name)
 
     def pick(self, choice):
-        names = sorted(pod["metadata"]["name"] for pod in self.oracle.pods())
-        return names[choice % len(names) :][:1] if names else []
+        ours = sorted(pod["metadata"]["name"] for pod in self.oracle.pods())
+        return ours[choice % len(ours) :][:1] if ours else []
 
     @initialize(
         replicas=st.integers(1, 5),
         budget=budgets,
         policy=st.sampled_from(["RoleRecreate", "None", "ServingGroupRecreate"]),
+        hooked=st.booleans(),
     )
-    def start(self, replicas, budget, policy):
+    def start(self, replicas, budget, policy, hooked):
+        self.hooked = hooked
         self.replicas, self.budget = min(replicas, 2) if self.mode == "roles" else replicas, budget
         self.policy = "RoleRecreate" if (self.mode, policy) == ("roles", "ServingGroupRecreate") else policy
         self.apply()
@@ -102,6 +132,86 @@ class Machine(RuleBasedStateMachine):
         self.counts[name] = replicas
         self.apply()
 
+    @rule(name=st.sampled_from(["a", "b", None]), seconds=st.sampled_from([0, 700]))
+    def scale_up_with_no_room(self, name, seconds):
+        """A role or the groups grow, and the new pods stay Pending, perhaps for longer than a stage may take."""
+        self.simulation.full = True
+        if name is None:
+            self.scale(min(5, self.replicas + 1))
+        else:
+            self.scale_role(name, min(3, self.counts[name] + 1))
+        self.run_without_faults(2)
+        self.wait(seconds)
+
+    @precondition(lambda self: self.mistake is None)
+    @rule(mistake=st.sampled_from(["hook config", "plugin name", "role name"]))
+    def break_spec(self, mistake):
+        self.catch_up()
+        in_traffic = {uid(pod) for pod in self.oracle.pods() if is_labelled(pod)}
+        self.mistake = mistake
+        self.apply()
+        self.catch_up()
+        assert in_traffic <= {uid(pod) for pod in self.oracle.pods() if is_labelled(pod)}, "a typo cost traffic"
+
+    @precondition(lambda self: self.mistake)
+    @rule()
+    def mend_spec(self):
+        self.mistake = None
+        self.apply()
+
+    @precondition(lambda self: self.mistake is None)
+    @rule(calls=st.sampled_from(["pass", "fail", "hang", None]))
+    def set_ready_hook(self, calls):
+        """Has the hook in the chain, with calls that end this way, or takes it out."""
+        self.simulation.hooks = calls or "pass"
+        if self.hooked != bool(calls):
+            self.catch_up()
+            self.hooked = bool(calls)
+            self.apply()
+            self.catch_up()
+
+    @rule(kind=st.sampled_from(CHILDREN), state=st.sampled_from([State.FORBIDDEN, State.STARTING]), then=faults)
+    def fail_a_list(self, kind, state, then):
+        """The list is refused, or gets no answer."""
+        self.server.unlistable = {kind: state}
+        self.step(then, nodes=True)
+
+    @precondition(lambda self: self.stopped or self.simulation.full or self.server.unlistable)
+    @rule()
+    def end_outages(self):
+        self.server.unlistable.clear()
+        self.simulation.full = self.stopped = False
+        self.apply()
+
+    @rule(then=faults, briefly=st.booleans())
+    def stop(self, then, briefly):
+        self.stopped = True
+        self.apply()
+        self.step(then, nodes=False)
+        self.stopped = not briefly
+        self.apply()
+
+    @precondition(lambda self: not self.stopped and self.mistake is None)
+    @rule(then=faults, restart=st.booleans())
+    def stop_fully_and_start(self, then, restart):
+        self.remove_strangers()
+        self.catch_up()
+        self.simulation.run()
+        spec = self.manifest()["spec"]
+        before = self.oracle.protected(spec)
+        self.stop(then, briefly=False)
+        self.simulation.run()
+        assert not self.oracle.pods(), "a pod outlived the stop"
+        if restart:
+            self.simulation.restart()
+        self.stopped = False
+        self.apply()
+        self.simulation.quiesce()
+        after = self.oracle.protected(spec)
+        for key in before.keys() & after.keys():
+            if len(before[key]) == len(after[key]):
+                assert after[key] == before[key], "a stop moved protected units to another revision"
+
     @rule(budget=budgets)
     def edit_budget(self, budget):
         self.budget = budget
@@ -110,6 +220,8 @@ class Machine(RuleBasedStateMachine):
     @rule(choice=some, what=st.sampled_from(["ready", "unready", "exited", "crashed", "evicted", "deleted", "gone"]))
     def pod_event(self, choice, what):
         for name in self.pick(choice):
+            if self.policy == "ServingGroupRecreate" and what not in ("ready", "unready"):
+                self.oracle.forfeit(place(self.server.pods[name])[0])
             if what in ("deleted", "gone"):
                 (self.server.delete if what == "deleted" else self.server.remove)(POD, name)
             elif self.server.pods[name].get("status", {}).get("phase") != "Failed":
@@ -126,7 +238,7 @@ class Machine(RuleBasedStateMachine):
         self.server.now += seconds
 
     @rule(
-        kinds=st.sets(st.sampled_from([MODEL_SERVING, POD, CONFIG_MAP, CONTROLLER_REVISION, SERVICE, POD_GROUP])),
+        kinds=st.sets(st.sampled_from([MODEL_SERVING, *CHILDREN])),
         limit=st.sampled_from([1, 3, None]),
         then=faults,
     )
@@ -140,6 +252,7 @@ class Machine(RuleBasedStateMachine):
         for injected in ((), then):
             self.simulation.caches.deliver()
             self.simulation.reconcile(injected)
+        self.simulation.run_hooks()
         if nodes:
             self.simulation.run_nodes()
 
@@ -153,8 +266,9 @@ class Machine(RuleBasedStateMachine):
         """The faults stop, and the user ends on a template that works."""
         if not hasattr(self, "policy"):
             return
-        for name in self.server.pods.keys() - {pod["metadata"]["name"] for pod in self.oracle.pods()}:
-            self.server.remove(POD, name)
+        self.remove_strangers()
+        self.mistake, self.simulation.hooks = None, "pass"
+        self.end_outages()
         self.shapes = {name: ("final", 1) if name == "a" else ("v1", 0) for name in self.shapes}
         # A partition would keep a bad template for good.
         if self.oracle.has_seen("bad"):
@@ -164,24 +278,30 @@ class Machine(RuleBasedStateMachine):
         self.oracle.check_converged(self.manifest()["spec"])
         self.simulation.restart()
         assert self.simulation.quiesce() == []
+        if self.budget[2]:
+            self.stop_fully_and_start((), restart=False)
 
 
-def machine(mode):
-    return type("Machine", (Machine,), {"mode": mode})
+def machine(mode, without=()):
+    return type("Machine", (Machine,), {"mode": mode} | dict.fromkeys(without, lambda *_, **__: None))
 
 
 @pytest.mark.parametrize("mode", ["groups", "roles", "availability", "resourceUtil"])
 def test_invariants_hold_under_faults_and_it_converges_and_plans_as_from_scratch(mode, monkeypatch):
-    passed_over = []
+    hits = []
 
-    def checked_plan(observed, memo, now):
-        fresh = Memo(memo.builder.registry)
-        fresh.builder, fresh.outcomes, fresh.in_sync = memo.builder, dict(memo.outcomes), dict(memo.in_sync)
-        passed_over.extend(each for each in memo.groups.values() if each.resting and each.resting.rest)
-        made = plan(observed, memo, now)
+    def checked_plan(snapshot, cache):
+        before = cache.hits
+        made = plan(snapshot, cache)
+        hits.append(cache.hits - before)
+        empty = Cache(cache.builder.registry)
+        # Chains are told apart by identity, and a dry run's outcome is kept under its chain.
+        empty.builder = cache.builder
+        dry_runs = {}
         if made.dry_run is None:
-            while (expected := plan(observed, fresh, now)).dry_run:
-                fresh.dry_runs[expected.dry_run.key] = Outcome(now)
+            afresh = replace(snapshot, outcomes=replace(snapshot.outcomes, dry_runs=dry_runs))
+            while (expected := plan(afresh, empty)).dry_run:
+                dry_runs[expected.dry_run.key] = Outcome(snapshot.now)
             assert decisions(made) == decisions(expected)
         return made
 
@@ -189,32 +309,40 @@ def test_invariants_hold_under_faults_and_it_converges_and_plans_as_from_scratch
 
     run_state_machine_as_test(machine(mode), settings=SETTINGS)
 
-    assert len(passed_over) > 100
+    assert sum(hits) > 100
 
 
 def decisions(made):
-    return made.memory, made.steps, made.presumed_lost, made.evidence, made.wake_at, made.groups, made.report(())[0]
+    effects = replace(made.effects, calls=[call.id for call in made.effects.calls])
+    return made.memory, made.steps, effects, made.groups, made.announced, status_after(made)
 
 
 def looser(function, **change):
-    def broken(units, budget):
-        return function(units, replace(budget, **{key: getattr(budget, key) + n for key, n in change.items()}))
+    def loosened(budget):
+        return replace(budget, **{key: getattr(budget, key) + n for key, n in change.items()})
 
-    return broken
+    return lambda *arguments: function(*(loosened(each) if isinstance(each, Budget) else each for each in arguments))
 
 
 @pytest.mark.parametrize(
     ("module", "name", "broken", "complaint"),
     [
-        (fleet, "next_to_update", looser(fleet.next_to_update, max_unavailable=1), "broke maxUnavailable"),
-        (fleet, "surge_ordinals", looser(fleet.surge_ordinals, max_surge=1), "exceeded maxSurge"),
-        (scaling, "_revision_for_new_replica", lambda situation, *_: situation.update, "mixed a group's templates"),
+        (
+            limits,
+            "next_to_replace",
+            looser(limits.next_to_replace, max_unavailable=1),
+            "broke maxUnavailable",
+        ),
+        (limits, "surge_ordinals", looser(limits.surge_ordinals, max_surge=1), "exceeded maxSurge"),
+        (scaling, "_revision_for_new_replica", lambda ctx, *_: ctx.update, "mixed a group's templates"),
     ],
     ids=["max-unavailable", "max-surge", "templates"],
 )
 def test_a_broken_planner_is_caught(monkeypatch, module, name, broken, complaint):
     monkeypatch.setattr(module, name, broken)
     until_caught = settings(SETTINGS, max_examples=300, derandomize=True, report_multiple_bugs=False)
+    # These hold rollouts up, and so only make the search longer.
+    slow = ("stop", "stop_fully_and_start", "break_spec", "fail_a_list", "set_ready_hook", "scale_up_with_no_room")
 
     with pytest.raises(AssertionError, match=complaint):
-        run_state_machine_as_test(machine("groups"), settings=until_caught)
+        run_state_machine_as_test(machine("groups", without=slow), settings=until_caught)

@@ -11,6 +11,7 @@ CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps")
 SERVICE = Kind("v1", "Service", "services")
 DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments")
 SECRET = Kind("v1", "Secret", "secrets")
+JOB = Kind("batch/v1", "Job", "jobs")
 PRIORITY_CLASS = Kind("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", namespaced=False)
 
 
@@ -81,6 +82,35 @@ class Declare(Plugin):
         return self.objects
 
 
+class RunJob(Plugin):
+    """Declares a Job, whose image cannot be changed in place."""
+
+    writes = (JOB,)
+    image: Live[str]
+
+    @hookimpl
+    def serving_companions(self):
+        pod = {"spec": {"restartPolicy": "Never", "containers": [{"name": "main", "image": self.image}]}}
+        return [
+            {"apiVersion": JOB.api_version, "kind": JOB.kind, "metadata": {"name": "job"}, "spec": {"template": pod}}
+        ]
+
+
+class RerunJob(RunJob):
+    replaceable = (JOB,)
+
+
+class Upgradable(Plugin):
+    """Once `folder/upgraded` exists it acts as its next release would, and tells each pod the names of all roles."""
+
+    folder: str
+
+    @hookimpl
+    def on_pod_create(self, pod, ctx):
+        if Path(self.folder, "upgraded").exists():
+            set_env(container(pod), "ROLES", ",".join(role.name for role in ctx.model_serving.spec.template.roles))
+
+
 class Mirror(Plugin):
     """Reports a ConfigMap that it reads as a condition."""
 
@@ -110,6 +140,9 @@ CLASSES = {
     "async-gate": AsyncGate,
     "flaky": Flaky,
     "declare": Declare,
+    "run-job": RunJob,
+    "rerun-job": RerunJob,
+    "upgradable": Upgradable,
     "mirror": Mirror,
     "routed": Routed,
     "same-hash": SameHash,

@@ -11,7 +11,8 @@ from kthena.client.client import ApiError
 from kthena.k8s.kinds import CONFIG_MAP, CRD, EVENT, POD
 from kthena.sandbox.pod_status import running_status, waiting_status
 from kthena.sandbox.processes import kthena_command
-from kthena.state.record import annotations_digest, decode
+from kthena.state.record import annotations_digest
+from kthena.state.record_format import decode
 from kthena.testing import wait_for
 from tests.support.history import PodHistory
 from tests.support.plugins import FLAGS
@@ -86,6 +87,10 @@ class Site:
 
     def images(self, name="llm"):
         return {key: image(pod) for key, pod in self.pods(name).items()}
+
+    def in_traffic(self):
+        """The names of the pods that carry the serving label."""
+        return [pod["metadata"]["name"] for pod in self.list(POD, {Label.SERVING: "true"})]
 
     def groups(self, name="llm"):
         return sorted(
@@ -189,6 +194,29 @@ class Site:
             {"apiVersion": "v1", "kind": QUOTA.kind, "metadata": {"name": "pods"}, "spec": {"hard": {"pods": count}}}
         )
         self.until(lambda: self.get(QUOTA, "pods").get("status", {}).get("hard") == {"pods": str(count)}, "the quota")
+
+    def limit_revisions(self, count):
+        hard = {"count/controllerrevisions.apps": str(count)}
+        self.apply({"apiVersion": "v1", "kind": QUOTA.kind, "metadata": {"name": "revisions"}, "spec": {"hard": hard}})
+
+        def in_force():
+            status = self.get(QUOTA, "revisions").get("status", {})
+            return status.get("hard") == hard and status.get("used")
+
+        self.until(in_force, "the quota")
+
+    def replace_pod(self, pod):
+        """Deletes it, and waits until its successor is Ready."""
+        old = self.get(POD, pod)["metadata"]["uid"]
+        self.delete(POD, pod)
+
+        def replaced():
+            new = self.get(POD, pod)
+            return (
+                new and new["metadata"]["uid"] != old and (find_condition(new, "Ready") or {}).get("status") == "True"
+            )
+
+        self.until(replaced, f"{pod} to be replaced")
 
     def crash(self, pod, **how):
         self.box.crash(pod, self.namespace, **how)

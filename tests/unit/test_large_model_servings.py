@@ -4,14 +4,14 @@ from kthena import Plugin, hookimpl
 from kthena.k8s.kinds import POD
 from kthena.offline.simulator import Simulator
 from kthena.plan.actions import MAX_CREATES
-from kthena.plan.memo import Memo
-from kthena.plan.planner import plan, survey
+from kthena.plan.cache import Cache
+from kthena.plan.planner import plan
 from kthena.plugins.registry import Registry
-from kthena.state.snapshot import Observed
 from tests.support.site import SERVICE
 from tests.support.specs import plugin, role, serving
 
 PARSED = []
+STEPS_FOR_EACH_GROUP = 4
 
 
 class Counted(Plugin):
@@ -34,15 +34,16 @@ def test_work_is_bounded_in_a_bring_up_an_event_and_a_restart():
 
     simulator.settle()
     simulator.world.remove(POD, "llm-77-server-0-3")
-    observed, calls = Observed(simulator.serving, simulator.world), usage.calls
-    assert [group.ordinal for group in survey(observed, simulator.memo, 0).active] == [77]
+    calls, hits = usage.calls, simulator.cache.hits
+    plan(simulator.snapshot(), simulator.cache)
+    assert simulator.cache.hits - hits == STEPS_FOR_EACH_GROUP * 239
     simulator.settle()
     assert usage.calls == calls + 5 and simulator.serving["status"]["availableReplicas"] == 240
 
     simulator.world.remove(SERVICE, "llm-239-server-0-0")
-    memo, plans = Memo(registry), []
-    while not plans or plans[-1].wake_at == 0:
+    cache, plans = Cache(registry), []
+    while not plans or plans[-1].effects.wake_at == 0:
         calls = usage.calls
-        plans.append(plan(Observed(simulator.serving, simulator.world), memo, 0))
+        plans.append(plan(simulator.snapshot(), cache))
         assert usage.calls - calls <= MAX_CREATES + 2
     assert [list(map(str, made.writes)) for made in plans] == [[], [], ["create Service llm-239-server-0-0"]]

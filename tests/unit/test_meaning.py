@@ -12,7 +12,7 @@ from kthena.api.pod_schema import POD_SPEC, item_type, structs
 from kthena.k8s.objects import canonical, merge_patch
 from kthena.plugins.builder import ChainBuilder
 from kthena.plugins.registry import Registry
-from kthena.revisions.equality import instances_for, same_revision, same_role
+from kthena.revisions.equality import Comparison, compare_role, instances_for, same_revision
 from kthena.revisions.meaning import template_meaning
 from kthena.revisions.stored import RevisionData
 from tests.support.data import needs_data, real_crd
@@ -311,14 +311,17 @@ def test_a_respelt_chain_is_the_same(plugins):
 )
 def test_a_plugin_edit_concerns_the_roles_that_it_applies_to(old, new, rolled):
     left, right = data(chained(*old)), data(chained(*new))
-    assert {name for name in left.roles if not same_role(left, right, name, BUILDER)} == rolled
+    assert {name for name in left.roles if compare_role(left, right, name, BUILDER) is not Comparison.SAME} == rolled
 
 
 def test_a_stored_entry_that_no_longer_parses_decides_nothing():
     live = data(chained())
     for stored in (plugin("shape", {"roles": ["decode"]}, removed=1), plugin("uninstalled", {"roles": ["decode"]})):
         old = data(chained(stored), shaped_by=[stored["name"]])
-        assert [same_role(old, live, name, BUILDER) for name in ("prefill", "decode")] == [True, None]
+        assert [compare_role(old, live, name, BUILDER) for name in ("prefill", "decode")] == [
+            Comparison.SAME,
+            Comparison.UNKNOWN,
+        ]
     assert same_revision(data(chained(plugin("uninstalled"))), live, BUILDER)
 
 
@@ -329,7 +332,7 @@ def test_an_old_unit_runs_its_stored_config_with_the_live_fields_and_plugins_of_
         for entry in data(chained(plugin("hasher"), plugin("shape", size=2, note="new"))).plugins
     ]
 
-    hasher, shape, *defaults = BUILDER.with_defaults(instances_for(stored, live, BUILDER, live_is_valid=True))
+    hasher, shape, *defaults = BUILDER.with_defaults(instances_for(stored, live, BUILDER))
     assert tuple(instance.name for instance in defaults) == BUILDER.registry.defaults
     assert (hasher.name, shape.plugin.size, shape.plugin.note) == ("hasher", "1", "new")
 
@@ -338,7 +341,7 @@ def test_a_live_field_of_a_default_reaches_a_revision_that_never_listed_it():
     builder = ChainBuilder(Registry({"first": Shape, "shape": Shape}, defaults=["first", "shape"]))
     live = [builder.instance(entry) for entry in data(chained(plugin("shape", size=2, note="new"))).plugins]
 
-    instances = builder.with_defaults(instances_for(data(chained()), live, builder, live_is_valid=True))
+    instances = builder.with_defaults(instances_for(data(chained()), live, builder))
     assert [(instance.name, instance.plugin.size, instance.plugin.note) for instance in instances] == [
         ("first", "1Gi", ""),
         ("shape", "1Gi", "new"),

@@ -194,6 +194,17 @@ def test_diff_of_scaling_and_respelling_replaces_nothing(diff):
     ]
 
 
+def test_diff_shows_a_role_whose_pods_change_because_another_role_arrives(diff):
+    def split(*roles):
+        return serving(*roles, role("decode"), plugins=[plugin("endpoint-picker")], rolloutStrategy=BY_ROLE)
+
+    added = diff(split(), split(role("prefill"))).out
+    edited = diff(split(role("prefill")), split(role("prefill", pod=template("app:v2")))).out
+
+    assert "  decode: 1 pod replaced" in added and "llm-d-routing-sidecar" in added
+    assert "  decode: untouched" in edited and "  prefill: 1 pod replaced" in edited
+
+
 def test_diff_refuses_what_it_cannot_compare(diff):
     assert "under another name is a new one" in diff(serving(), serving(name="other")).errors[0]
     assert diff(serving(), serving(replicas=-1)).errors == ["<stdin>:1: spec.replicas: must be 0 or more"]

@@ -98,7 +98,7 @@ def test_state_changed_in_place_is_stored_and_a_request_is_passed_once():
 
     bench = steered_by(answer).run().ask("promote").run().ask("dance").run().ask("abort").run()
 
-    assert bench.record.steering["state"] == {"asked": ["promote", "abort"]}
+    assert bench.record.steering.state == {"asked": ["promote", "abort"]}
     assert bench.groups == {"A": 2, "B": 2}
 
 
@@ -107,4 +107,4 @@ def test_a_draining_group_serves_again_when_the_plugin_is_removed():
     assert bench.moment().serving == {"A": 2}
 
     assert bench.edit(manifest("A", ["routed"])).run().moment().serving == {"A": 4}
-    assert bench.made == [] and bench.record.steering == {}
+    assert bench.made == [] and bench.record.steering is None

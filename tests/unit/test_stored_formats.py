@@ -7,7 +7,7 @@ import pytest
 
 from kthena import Kind
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
-from kthena.state.record import decode, encode
+from kthena.state.record_format import decode, encode
 from tests.simulation.cluster import Simulation
 
 SAMPLES = sorted(Path(__file__).with_name("stored").glob("*.json"))

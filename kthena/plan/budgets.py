@@ -1,0 +1,157 @@
+"""Turns what scaling or a strategy proposes into decisions. Only here are budgets, the partition and drains applied.
+
+It is the same for the groups and for one role's replicas in a group.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Generic
+
+from kthena.api.budget import Budget
+from kthena.plan.actions import Action, Decision, Effects
+from kthena.plan.transitions import drained_since
+from kthena.plan.units import Fleet, U, Unit
+from kthena.state.record import Teardown
+
+
+@dataclass(frozen=True)
+class Proposal(Generic[U]):
+    reason: str
+    keep: Sequence[U] = ()
+    """Surge or draining units to keep as ordinary ones."""
+    create: Sequence[tuple[int, str]] = ()
+    """Ordinals, each with its revision."""
+    remove: Sequence[U] = ()
+    """The proposer answers for the count that is left, so no budget applies."""
+    replace: Sequence[U] = ()
+    """Outdated units. As many go as `maxUnavailable` allows, and none that is protected."""
+    restart: Sequence[U] = ()
+    """The same, but they come back on their own revision, and one may always be down."""
+    surge_on: str | None = None
+    """The revision for extra units, up to `maxSurge`, while there is something to replace."""
+    retires_surge: bool = False
+    """Surge units go once they are not needed, or `maxSurge` has no room for them."""
+    drain_seconds: float = 0
+
+
+def admit(fleet: Fleet[U], proposal: Proposal[U], effects: Effects) -> list[Decision]:
+    def decision(action: Action, ordinal: int, reason: str, revision: str = "", surge: bool = False) -> Decision:
+        group, replica = (fleet.role_in[0], (fleet.role_in[1], ordinal)) if fleet.role_in else (ordinal, None)
+        return Decision(action, group, replica, reason, revision, surge)
+
+    def stops(action: Action, units: Sequence[U], reason: str) -> list[Decision]:
+        drains = (_must_drain(unit, proposal.drain_seconds, effects) for unit in units)
+        return [
+            decision(Action.DRAIN if drain else action, unit.ordinal, reason)
+            for unit, drain in zip(units, drains, strict=True)
+        ]
+
+    budget, reason = fleet.budget, proposal.reason
+    staying = _without(fleet.staying, proposal.remove)
+    retired = _surge_to_retire(fleet, staying, proposal.keep) if proposal.retires_surge else []
+    staying = _without(staying, retired)
+    outdated = replaceable(fleet, proposal.replace)
+    surge = surge_ordinals(fleet, budget, outdated) if proposal.surge_on and outdated else []
+    replaced = next_to_replace(staying, _without(outdated, retired), budget, fleet.protected, len(surge))
+    at_least_one = replace(budget, max_unavailable=max(1, budget.max_unavailable)) if proposal.restart else budget
+    restarted = next_to_replace(staying, replaceable(fleet, proposal.restart), at_least_one, fleet.protected, 0)
+    return [
+        *(decision(Action.KEEP, unit.ordinal, "it is needed after all") for unit in proposal.keep),
+        *(decision(Action.CREATE, ordinal, reason, revision) for ordinal, revision in proposal.create),
+        *(decision(Action.CREATE, ordinal, "a surge", proposal.surge_on or "", True) for ordinal in surge),
+        *stops(Action.REMOVE, proposal.remove, reason),
+        *stops(Action.REMOVE, retired, "the surge is over"),
+        *stops(Action.REPLACE, replaced, reason),
+        *stops(Action.REBUILD, restarted, "a restart was asked for"),
+    ]
+
+
+def replaceable(fleet: Fleet[U], units: Sequence[U]) -> list[U]:
+    """One that is being rebuilt may as well come back updated."""
+    return [unit for unit in units if unit.ordinal not in fleet.protected and unit.teardown in (None, Teardown.REBUILD)]
+
+
+def _without(units: Sequence[U], others: Sequence[U]) -> Sequence[U]:
+    left_out = set(others)
+    return [unit for unit in units if unit not in left_out] if left_out else units
+
+
+def _must_drain(unit: Unit, seconds: float, effects: Effects) -> bool:
+    if seconds <= 0 or unit.teardown or not (unit.in_traffic or unit.draining):
+        return False
+    since = drained_since(unit, effects.now)
+    return since is None or effects.waits_until(since + seconds)
+
+
+def _surge_to_retire(fleet: Fleet[U], staying: Sequence[U], kept: Sequence[U]) -> list[U]:
+    """They do not wait for the last replacement to be ready, which may need the very nodes that they hold."""
+    surge = _without([unit for unit in staying if unit.surge], kept)
+    if not surge:
+        return []
+    is_rolling = replaceable(fleet, [unit for unit in staying if unit.outdated and not unit.surge])
+    excess = len(surge) - (fleet.budget.max_surge if is_rolling else 0)
+    spare, retired = _Spare(staying, fleet.budget), []
+    for unit in sorted(surge, key=lambda unit: (unit.ready, unit.available, -unit.ordinal))[: max(0, excess)]:
+        if not unit.ready or spare.covers(unit):
+            spare.spend(unit)
+            retired.append(unit)
+    return retired
+
+
+def surge_ordinals(fleet: Fleet[U], budget: Budget, outdated: Sequence[U]) -> list[int]:
+    wanted = min(budget.max_surge, sum(not unit.surge for unit in outdated)) - sum(unit.surge for unit in fleet.units)
+    room = budget.desired + budget.max_surge - len(fleet.units)
+    return list(islice(fleet.free_ordinals(budget.desired), max(0, min(wanted, room))))
+
+
+def next_to_replace(
+    staying: Sequence[U], candidates: Sequence[U], budget: Budget, protected: Collection[int], starting: int
+) -> list[U]:
+    """The candidates that may go now. `starting` units are about to join those that stay."""
+    if all(unit.surge for unit in candidates):
+        # They are about to go anyway.
+        candidates = [unit for unit in candidates if not unit.ready]
+    if not candidates:
+        return []
+    waiting = set(candidates)
+    # Replacements that have yet to prove themselves. If the new template is bad, these stop the rollout.
+    unproven = starting + sum(not (unit.available or unit.ordinal in protected or unit in waiting) for unit in staying)
+    slots = len(staying) + starting - budget.min_available - unproven
+    awaiting_hooks = sum(unit.ready and not unit.can_serve for unit in candidates)
+    spare, chosen = _Spare(staying, budget), []
+    order = sorted(candidates, key=lambda u: (u.ready, u.can_serve, u.available, not u.broken, -u.ordinal))
+    for unit in order:
+        if unit.can_serve:
+            allowed = spare.covers(unit) and (unit.available or slots > 0)
+        elif unit.ready:
+            # Its pods may be getting requests, so it is not free; but a hook that never passes must not block the fix.
+            allowed = slots > 0 and spare.serving + awaiting_hooks >= 1
+        else:
+            # With nothing against the new template yet, what is broken anyway need not wait its turn.
+            allowed = slots > 0 or (unit.broken and unproven == 0)
+        if allowed:
+            chosen.append(unit)
+            spare.spend(unit)
+            slots -= 1
+            awaiting_hooks -= unit.ready and not unit.can_serve
+    return chosen
+
+
+class _Spare:
+    """How many units there are above the budget's floor, both of those that are available and of those that serve."""
+
+    def __init__(self, units: Sequence[Unit], budget: Budget) -> None:
+        up = [unit for unit in units if unit.can_serve and not unit.draining]
+        self.serving = len(up) - budget.min_available
+        self.available = sum(unit.available for unit in up) - budget.min_available
+
+    def covers(self, unit: Unit) -> bool:
+        if unit.draining:
+            return True
+        return self.available >= 1 if unit.available else self.serving >= unit.can_serve
+
+    def spend(self, unit: Unit) -> None:
+        if not unit.draining:
+            self.serving -= unit.can_serve
+            self.available -= unit.available

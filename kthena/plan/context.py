@@ -1,0 +1,109 @@
+"""What holds for every group throughout one plan."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from kthena.api import names
+from kthena.api.budget import Budget
+from kthena.api.models import ModelServing, ModelServingSpec
+from kthena.k8s.objects import Object
+from kthena.plan.cache import CacheSession
+from kthena.plan.revisions import Revisions
+from kthena.plan.target import Target
+from kthena.render.live import LiveSpec
+from kthena.state.objects import Holdings
+from kthena.state.pods import Trouble
+from kthena.state.record import Record
+from kthena.state.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class RolloutRules:
+    """What a rollout strategy means for the steps that do not know which strategy it is."""
+
+    role_budgets: Mapping[str, Budget]
+    """Of each role's replicas in one group, where the strategy has such budgets."""
+    mixes_revisions: bool
+    """Roles move to the update revision inside a group that stays up."""
+
+
+@dataclass(frozen=True, eq=False)
+class PlanContext:
+    snapshot: Snapshot
+    holdings: Holdings
+    live: LiveSpec
+    record: Record
+    """As it is stored, not as this plan will leave it."""
+    target: Target
+    revisions: Revisions
+    rules: RolloutRules
+    restart_times: Mapping[str, float]
+    """For each role, the time before which its pods must have been replaced."""
+    cache: CacheSession
+    refusal: Trouble | None = None
+    """Why the update revision's pods cannot be made."""
+
+    @cached_property
+    def inputs(self) -> object:
+        """All of this that the work on one group depends on, for the cache."""
+        return self.revisions.inputs, self.routed, self.restart_times, self.refusal
+
+    @property
+    def now(self) -> float:
+        return self.snapshot.now
+
+    @property
+    def serving(self) -> ModelServing:
+        return self.live.serving
+
+    @property
+    def spec(self) -> ModelServingSpec:
+        return self.live.serving.spec
+
+    @property
+    def old_status(self) -> Object:
+        return self.snapshot.serving.get("status") or {}
+
+    @property
+    def update(self) -> str:
+        return self.target.update
+
+    @property
+    def valid(self) -> bool:
+        """The spec can be acted on. If not, groups are kept as they are, and healed."""
+        return self.target.stands_for_spec
+
+    @cached_property
+    def paused(self) -> bool:
+        return self.live.flag(names.PAUSE)
+
+    @cached_property
+    def stopped(self) -> bool:
+        return self.live.flag(names.STOP)
+
+    @property
+    def may_update(self) -> bool:
+        return self.valid and self.refusal is None
+
+    @property
+    def may_roll(self) -> bool:
+        return self.may_update and not self.paused
+
+    @cached_property
+    def roles_follow_spec(self) -> bool:
+        """Every group now takes the spec's roles, whatever its own revision has."""
+        return self.rules.mixes_revisions and self.may_roll
+
+    @cached_property
+    def routed(self) -> bool:
+        """Entry pods in traffic carry the serving labels."""
+        if self.valid and not self.stopped:
+            return any(plugin.routes_traffic for plugin in self.live.chain.plugins.values())
+        return self.record.routed
+
+    def role_budget(self, role: str, desired: int) -> Budget:
+        return self.rules.role_budgets.get(role) or Budget(desired, 1, 0, 0)
+
+    def group_name(self, ordinal: int) -> str:
+        return names.group_name(self.serving.name, ordinal)

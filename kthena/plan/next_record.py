@@ -1,0 +1,56 @@
+"""The record as a plan leaves it, and the write that stores it."""
+
+from kthena.api import names
+from kthena.api.names import Label
+from kthena.k8s.kinds import CONFIG_MAP, Kind
+from kthena.k8s.objects import Object
+from kthena.plan.actions import Write
+from kthena.plan.assess import RECORD_TEXT
+from kthena.plan.context import PlanContext
+from kthena.plan.status.findings import Findings
+from kthena.plan.units import revisions_in_use
+from kthena.render.blueprint import owner_reference
+from kthena.state.record import Record, annotations_digest
+from kthena.state.record_format import DATA_KEY, encode
+
+
+def next_record(findings: Findings, parked: tuple[tuple[str, int], ...], kinds: frozenset[Kind]) -> Record:
+    ctx, progress = findings.ctx, findings.decided
+    target = ctx.target
+    stored_roles = {role for each in target.history.revisions.values() if each.data for role in each.data.roles}
+    return Record(
+        update=target.update,
+        digest=target.digest,
+        verdicts=ctx.revisions.verdicts(revisions_in_use(progress.groups)),
+        counts={role: count for role, count in ctx.revisions.counts.items() if role in stored_roles},
+        reached=progress.reached,
+        rolling=progress.rolling,
+        routed=ctx.routed,
+        kinds=kinds,
+        steering=findings.course.steering,
+        request=findings.course.request,
+        annotations=annotations_digest(ctx.serving.metadata.annotations),
+        invalid=not ctx.valid,
+        inherited={} if target.digest else target.inherited,
+        parents={each.type: each.parent for each in findings.plugin_conditions if each.parent},
+        groups={group.ordinal: group.observed.record for group in progress.groups.units},
+        chain=ctx.revisions.chain_to_record,
+        parked=parked,
+        unknown=ctx.record.unknown,
+    )
+
+
+def record_writes(ctx: PlanContext, record: Record, *, force: bool) -> list[Write]:
+    # A spec that was never valid has nothing to remember, and perhaps a name that no child can carry.
+    if not force and (record == ctx.record or not (record.update or record.groups)):
+        return []
+    serving, data = ctx.serving, {DATA_KEY: encode(record)}
+    ctx.cache.value(RECORD_TEXT, data[DATA_KEY], lambda _: record)
+    name = names.record_name(serving.name)
+    if stored := ctx.snapshot.world.children(CONFIG_MAP).get(name):
+        # The body has the resourceVersion that we read, so a controller that has missed a write cannot act.
+        return [Write("update", CONFIG_MAP, name, stored.body | {"data": data}, stored.uid)]
+    metadata: Object = {"name": name, "namespace": serving.namespace, "labels": {Label.NAME: serving.name}}
+    metadata["ownerReferences"] = [owner_reference(serving)]
+    body = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}
+    return [Write("create", CONFIG_MAP, name, body)]

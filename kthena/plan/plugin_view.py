@@ -1,0 +1,45 @@
+"""The groups as the hooks about a whole ModelServing see them, and the calls to hooks that do I/O."""
+
+from dataclasses import replace
+
+from kthena.plan.actions import Effects, HookCall
+from kthena.plan.context import PlanContext
+from kthena.plan.units import Fleet, Group
+from kthena.plugins.cluster import Cluster, Read
+from kthena.plugins.contexts import ServingContext
+from kthena.state.pods import Trouble
+
+
+def serving_context(ctx: PlanContext, groups: Fleet[Group], cluster: Cluster | None = None) -> ServingContext:
+    protected, base = groups.protected, ctx.live.context(cluster or ctx.cache.cluster())
+    states = tuple(each.state(ctx.serving.name, protected=each.ordinal in protected) for each in groups.units)
+    revisions = {
+        label: replace(base, model_serving=blueprint.serving, plugins=blueprint.chain.plugins)
+        for label in dict.fromkeys(state.revision for state in states)
+        if (blueprint := ctx.revisions.blueprint(label))
+    }
+    return ServingContext(
+        **vars(base),
+        groups=states,
+        revisions=revisions,
+        update_revision=ctx.update,
+        steered=bool(ctx.live.chain.implementing("steer_rollout")),
+        stopped=ctx.stopped,
+    )
+
+
+def cluster_for_call(ctx: PlanContext) -> Cluster:
+    """For a hook that runs on another thread, after this plan is over."""
+    return Cluster(ctx.snapshot.world, ctx.serving.namespace, {})
+
+
+def request_call(ctx: PlanContext, call: HookCall, effects: Effects, *, not_before: float) -> None:
+    effects.awaited.append(call.id)
+    outcome = ctx.snapshot.outcomes.hooks.get(call.id)
+    if outcome is not None and outcome.error:
+        effects.troubles.append(Trouble("PluginFailed", f"{call.subject}: {outcome.error}"))
+    if not effects.waits_until(not_before):
+        # Stops the plan until these caches are filled, so that the hook is not interrupted halfway for one.
+        for kind in call.call.instance.plugin.reads if call.call.instance.plugin else ():
+            ctx.snapshot.world.version(Read(kind))
+        effects.calls.append(call)

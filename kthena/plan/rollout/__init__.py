@@ -1,0 +1,1 @@
+"""Rollout strategies. They propose, and `budgets` decides."""

@@ -1,0 +1,110 @@
+"""The status, as a pure function of what a plan found and of the writes that failed."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from kthena.api import names
+from kthena.api.names import Label
+from kthena.api.validation import restart_problems
+from kthena.k8s.objects import Object
+from kthena.plan.actions import Event
+from kthena.plan.context import PlanContext
+from kthena.plan.status.conditions import MAX_LISTED, listing, stored_conditions, summarise, valid_reason
+from kthena.plan.status.findings import Findings, Progress, progress
+from kthena.plan.status.readiness import readiness
+from kthena.plugins.results import Condition
+from kthena.state.pods import Trouble
+
+
+class Report(NamedTuple):
+    status: Object
+    warnings: list[Event]
+    """For the troubles that are new."""
+    warned: frozenset[Trouble]
+    """For the next snapshot."""
+
+
+def report(findings: Findings, found: Sequence[Trouble], failures: Sequence[Trouble], *, recorded: bool) -> Report:
+    """If the plan could not be `recorded`, none of it was carried out, and the status is of the groups before it."""
+    ctx, state = findings.ctx, findings.decided
+    if not recorded:
+        is_waiting = bool(ctx.record.steering and ctx.record.steering.waiting)
+        state = progress(ctx, findings.course.strategy, findings.assessed, is_waiting=is_waiting)
+    of_spec = [Trouble(ctx.live.reason, str(problem)) for problem in ctx.live.problems]
+    of_spec += [Trouble("PluginFailed", str(ctx.target.error))] if ctx.target.error else []
+    of_spec += filter(None, [ctx.refusal])
+    malformed = [Trouble("InvalidSpec", str(problem)) for problem in restart_problems(ctx.serving)]
+    troubles = list(dict.fromkeys([*of_spec, *failures, *found, *malformed]))
+    causes = [cause for group in state.groups.units for cause in group.causes]
+    conditions = [
+        *_upstream_conditions(ctx, state),
+        summarise("Reconciled", troubles, reason="Paused" if ctx.paused else "Reconciled"),
+        summarise("PodsHealthy", causes, reason="NoPodInTrouble"),
+        *readiness(findings, state, summarise("SpecValid", of_spec, "Ready", "Valid"), troubles),
+    ]
+    old = ctx.old_status.get("conditions") or []
+    stored = stored_conditions(conditions, old, ctx.serving.metadata.generation, ctx.now)
+    failed = [Trouble(each.reason, each.message) for each in findings.course.conditions if each.status is False]
+    shown = [*troubles[:MAX_LISTED], *causes[:MAX_LISTED], *failed]
+    status = _counts(ctx, state, findings.current_revision) | {"conditions": stored}
+    return Report(status, _new_warnings(ctx, shown, old), frozenset(shown))
+
+
+def _new_warnings(ctx: PlanContext, troubles: Sequence[Trouble], old_conditions: Sequence[Object]) -> list[Event]:
+    warned = ctx.snapshot.outcomes.warned
+    if warned is None:
+        # After a restart, what the status already shows has had its event.
+        shown = " ".join(str(entry.get("message")) for entry in old_conditions)
+        warned = frozenset(trouble for trouble in troubles if trouble.message in shown)
+    return [Event("Warning", valid_reason(each.reason), each.message) for each in troubles if each not in warned]
+
+
+def _counts(ctx: PlanContext, state: Progress, current_revision: str) -> Object:
+    spec, standing = ctx.spec, [group for group in state.groups.units if group.teardown is None]
+    existing, available = len(state.groups.units), sum(group.available for group in standing)
+    # While the spec's revision cannot be stored, no group is on it.
+    updated = 0 if ctx.target.refusal else sum(group.current for group in standing)
+    finished = spec.rolling_update.partition is None and existing == updated == available == spec.replicas
+    status: Object = {
+        "observedGeneration": ctx.serving.metadata.generation,
+        "replicas": existing,
+        "availableReplicas": available,
+        "updatedReplicas": updated,
+        "currentReplicas": updated if finished else len(standing) - updated,
+    }
+    # One pod from each group. A scale-down may remove that role's replica 0, and the group is then missed.
+    roles = sorted(spec.template.roles, key=lambda role: role.replicas <= 0) if ctx.valid else []
+    selector = roles and (
+        f"{Label.ENTRY}=true,{Label.NAME}={ctx.serving.name},"
+        f"{Label.ROLE_ID}={names.role_id(roles[0].name, 0)},{Label.ROLE}={roles[0].name}"
+    )
+    optional = {
+        "currentRevision": current_revision,
+        "updateRevision": ctx.update,
+        "labelSelector": selector or ctx.old_status.get("labelSelector"),
+        "collisionCount": ctx.old_status.get("collisionCount", 0) + ctx.target.collided,
+    }
+    return status | {key: value for key, value in optional.items() if value}
+
+
+def _upstream_conditions(ctx: PlanContext, state: Progress) -> Iterator[Condition]:
+    """Each is absent until it is first True, and keeps its reason when False."""
+    groups = state.groups.units
+    unready = [group.ordinal for group in groups if not group.available]
+    desired = state.groups.budget.desired if ctx.valid or groups else ctx.spec.replicas
+    complete = not unready and len(groups) >= desired and not ctx.stopped
+    updating = bool(unready) and state.has_work
+    message = "All groups are ready" if complete else "Groups are missing"
+    if unready:
+        message = f"Groups not ready: {listing(unready, limit=20)}"
+    if updating:
+        updated = [group.ordinal for group in groups if group.current and group.teardown is None]
+        message += f"; updated: {listing(updated, limit=20) or 'none'}"
+    known = {entry.get("type") for entry in ctx.old_status.get("conditions") or ()}
+    for name, reason, holds in (
+        ("Available", "AllGroupsReady", complete),
+        ("UpdateInProgress", "GroupsUpdating", updating),
+        ("Progressing", "GroupProgressing", bool(unready) and not updating),
+    ):
+        if holds or name in known:
+            yield Condition(name, holds, reason, message)

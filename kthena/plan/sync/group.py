@@ -1,0 +1,137 @@
+"""The writes for one group: its pods, and its own and its replicas' companions."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from kthena.api import names
+from kthena.plan.actions import MAX_CREATES, Effects, Write
+from kthena.plan.children import Children
+from kthena.plan.context import PlanContext
+from kthena.plan.sync import companions, pods
+from kthena.plan.sync.companions import Owner
+from kthena.plan.sync.steps import Step
+from kthena.plan.units import Group
+from kthena.plugins.cluster import Cluster
+from kthena.plugins.results import Pod
+from kthena.render.blueprint import Blueprint
+from kthena.render.companions import Companion
+from kthena.render.group import GroupObjects, Slot, render_group
+
+
+@dataclass
+class Allowance:
+    """How much one plan may still render, so that it holds up neither the event loop nor, with it, the lease."""
+
+    rechecks: int
+    """Pods to render only to check their group's companions, as after an edit or a restart."""
+    recheck_from: int
+    first_deferred: int = 0
+    creates: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """By revision and role, so that a shape which a quota refuses cannot keep the others from healing."""
+
+
+@dataclass
+class Wishes:
+    """What a group, or the ModelServing itself, asks for."""
+
+    effects: Effects
+    pods: list[tuple[Step, Write]] = field(default_factory=list)
+    companions: list[tuple[Step, Companion, Write | None]] = field(default_factory=list)
+    held: list[Owner] = field(default_factory=list)
+    """The owners that keep all their companions, since it is not known which of them are still wanted."""
+
+
+def sync_group(
+    ctx: PlanContext, children: Children, group: Group, dead: frozenset[str], allowance: Allowance
+) -> Wishes | None:
+    """`None` when it has all that it should, and nothing else."""
+    wishes = Wishes(Effects(ctx.now))
+    for replica in group.replicas:
+        wishes.pods += pods.existing_pods(ctx, group, replica, dead, wishes.effects)
+    if group.teardown:
+        return wishes
+    is_known = _sync_standing(ctx, children, group, allowance, wishes)
+    if not (is_known and ctx.valid):
+        standing = (names.role_id(*replica.id) for replica in group.replicas if replica.teardown is None)
+        wishes.held = [(group.ordinal, owner) for owner in (None, *standing)]
+    if not is_known or wishes.pods or wishes.effects or any(write for _, _, write in wishes.companions):
+        return wishes
+    had = {(kind, each.name): each for kind, each in children.among(ctx.holdings.groups.get(group.ordinal))}
+    wanted = [companion.key for _, companion, _ in wishes.companions]
+    in_order = len(wanted) == len(had) and had.keys() == set(wanted) and not any(x.terminating for x in had.values())
+    return None if in_order else wishes
+
+
+def _sync_standing(ctx: PlanContext, children: Children, group: Group, allowance: Allowance, wishes: Wishes) -> bool:
+    """Says whether all of its companions are known."""
+    standing = [replica for replica in group.replicas if replica.teardown is None]
+    # Under the other policies, a replica that has lost a pod is rebuilt.
+    refills = ctx.spec.recovery_policy == "None"
+    lacking = [each for each in standing if each.missing and (refills or not each.record.whole)]
+    if lacking and all(allowance.creates[each.revision, each.role] >= MAX_CREATES for each in lacking):
+        # Its turn comes in a later plan, which the writes of this one bring about.
+        return False
+    rendered = _render(ctx, group, allowance, wishes.effects, with_pods=bool(lacking))
+    if rendered is None:
+        return False
+    made, objects = rendered
+    wishes.effects.hook_failed(*objects.errors)
+    of_replicas = [each for replica in standing for each in objects.of_replica[replica.id]]
+    for step, wanted in (
+        (Step.GROUP_COMPANIONS, [*objects.gang.values(), *objects.of_group]),
+        (Step.ROLE_COMPANIONS, of_replicas),
+    ):
+        wishes.companions += [
+            (step, each, companions.write_for(ctx, children, each, wishes.effects)) for each in wanted
+        ]
+    gang = wishes.companions[: len(objects.gang)]
+    if made and all(companions.will_exist(children, each, write) for _, each, write in gang):
+        order = list(group.roles)
+        for replica in sorted(lacking, key=lambda each: (order.index(each.role), each.ordinal)):
+            wishes.pods += pods.missing_pods(ctx, group, replica, made, tuple(objects.gang))
+            allowance.creates[replica.revision, replica.role] += len(replica.missing)
+    return not objects.errors
+
+
+def _render(
+    ctx: PlanContext, group: Group, allowance: Allowance, effects: Effects, *, with_pods: bool
+) -> tuple[Mapping[str, Pod], GroupObjects] | None:
+    sources = _sources(ctx, group, effects)
+    if sources is None:
+        return None
+    if not with_pods:
+        if (known := ctx.cache.rendered(group.ordinal, sources)) is not None:
+            return {}, known
+        if allowance.rechecks <= 0 or group.ordinal < allowance.recheck_from:
+            if allowance.rechecks <= 0:
+                allowance.first_deferred = allowance.first_deferred or group.ordinal
+            effects.wake(ctx.now)
+            return None
+    made: dict[str, Pod] = {}
+
+    def render(cluster: Cluster) -> GroupObjects:
+        rendered, objects = render_group(group.ordinal, *sources, cluster)
+        made.update(rendered)
+        return objects
+
+    objects = ctx.cache.render(group.ordinal, sources, render, keep=lambda objects: not objects.errors)
+    # One that fails is rendered in every plan, and must not use up the others' turn.
+    allowance.rechecks -= 0 if with_pods or objects.errors else len(made)
+    return made, objects
+
+
+def _sources(ctx: PlanContext, group: Group, effects: Effects) -> tuple[Blueprint, list[Slot]] | None:
+    """What the group and each of its replicas is rendered from."""
+    revisions, staying = ctx.revisions, group.staying
+    label = ctx.update if ctx.roles_follow_spec else group.revision
+    unreadable = [each for each in {label, *(each.revision for each in staying)} if not revisions.blueprint(each)]
+    effects.troubles += map(revisions.trouble_with, sorted(unreadable))
+    blueprint, slots = revisions.blueprint(label), []
+    for replica in staying:
+        own = revisions.blueprint(replica.revision)
+        if blueprint is None or own is None or replica.role not in own.data.roles:
+            return None
+        follows_update = ctx.valid and label == ctx.update and replica.current
+        slots.append(Slot(*replica.id, own, blueprint if follows_update else own))
+    return (blueprint, slots) if blueprint else None

@@ -1,0 +1,34 @@
+"""Which ready hooks to call on a pod, and what to record on it."""
+
+from kthena.api import names
+from kthena.plan.actions import Effects, HookCall
+from kthena.plan.context import PlanContext
+from kthena.plan.plugin_view import cluster_for_call, request_call
+from kthena.plugins import calls
+from kthena.render.blueprint import Blueprint
+from kthena.state.pods import PodView
+
+MAX_RETRY_SECONDS = 60
+
+
+def hook_annotations(ctx: PlanContext, blueprint: Blueprint, pod: PodView, effects: Effects) -> dict[str, str]:
+    """Asks for the pod's next hook, and gives the annotations to put on the pod."""
+    assert pod.place is not None
+    hooks = blueprint.chain.ready_hooks(pod.place[1], entry=pod.place[3] == 0)
+    if not pod.ready:
+        # A hook that was added since the pod was made gates it too. A ready pod is spared that, as it may be serving.
+        required = pod.hooks_required | ({key for key, _ in hooks} - pod.hooks_done)
+        return {} if required == pod.hooks_required else {names.READY_HOOKS_REQUIRED: ",".join(sorted(required))}
+    done = set(pod.hooks_done)
+    for key, instance in hooks:
+        if key in done:
+            continue
+        outcome = ctx.snapshot.outcomes.hooks.get((pod.uid, key))
+        if outcome is None or outcome.error:
+            retry_at = outcome.at + min(MAX_RETRY_SECONDS, 2.0 ** min(outcome.failures - 2, 16)) if outcome else 0
+            call = calls.on_pod_ready(instance, pod.packed, blueprint.pod_context(cluster_for_call(ctx), *pod.place))
+            request_call(ctx, HookCall((pod.uid, key), f"pod {pod.name}", call), effects, not_before=retry_at)
+            break
+        effects.awaited.append((pod.uid, key))
+        done.add(key)
+    return {} if done == pod.hooks_done else {names.READY_HOOKS_DONE: ",".join(sorted(done))}

@@ -1,0 +1,97 @@
+"""Puts the writes of the ModelServing and of all its groups together, in order."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from kthena.api import names
+from kthena.api.names import Label
+from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, Kind
+from kthena.plan.actions import MAX_CREATES, Effects, Write
+from kthena.plan.children import Children, find_children
+from kthena.plan.context import PlanContext
+from kthena.plan.plugin_view import serving_context
+from kthena.plan.sync import companions
+from kthena.plan.sync.group import Allowance, Wishes, sync_group
+from kthena.plan.sync.steps import Step
+from kthena.plan.units import Fleet, Group, revisions_in_use
+from kthena.render.companions import Companion, Key, own
+from kthena.state.pods import Trouble
+
+
+@dataclass(frozen=True)
+class Synced:
+    steps: list[list[Write]]
+    """In the order of `Step`."""
+    kinds: frozenset[Kind]
+    recheck_from: int
+    effects: Effects
+
+
+def sync(ctx: PlanContext, groups: Fleet[Group], dead_pods: Collection[str], keep: Collection[str]) -> Synced:
+    """`keep` has the revisions to keep although no group uses them."""
+    in_use, dead = revisions_in_use(groups), frozenset(dead_pods)
+    children = find_children(ctx, in_use)
+    allowance = Allowance(max(MAX_CREATES, len(ctx.holdings.pods) // 8), ctx.cache.render_from)
+    # Recovery gives a new `Group` for each one that has a dead pod, so `dead` need not be among the inputs.
+    of_groups = ctx.cache.per_group(
+        "sync",
+        (ctx.inputs, children.inputs),
+        ((group.ordinal, group) for group in groups.units),
+        lambda _, group: sync_group(ctx, children, group, dead, allowance),
+    )
+    all_wishes = [*of_groups.values(), _of_serving(ctx, children, groups)]
+    effects = Effects(ctx.now).add(*(each.effects for each in all_wishes))
+    in_order = {group.ordinal for group in groups.units}.difference(of_groups)
+    wanted, claimed = _claims(ctx, children, all_wishes, in_order, effects)
+    members = [ctx.holdings.groups[each] for each in sorted(ctx.holdings.groups.keys() - in_order)]
+    held = {owner for each in all_wishes for owner in each.held}
+    steps: dict[Step, list[Write]] = {step: [] for step in Step}
+    for step, write in (
+        *(pair for each in all_wishes for pair in each.pods),
+        *claimed,
+        *companions.leftovers(ctx, children, [ctx.holdings.ungrouped, *members], wanted, held, effects),
+        *_surplus_revisions(ctx, in_use.union(keep)),
+    ):
+        steps[step].append(write)
+    kinds = companions.kinds_to_record(ctx, children, wanted)
+    return Synced(list(steps.values()), kinds, allowance.first_deferred, effects)
+
+
+def _of_serving(ctx: PlanContext, children: Children, groups: Fleet[Group]) -> Wishes:
+    wishes = Wishes(Effects(ctx.now))
+    if ctx.stopped:
+        return wishes
+    if ctx.valid and ctx.live.chain.implementing("serving_companions"):
+        declared, errors = ctx.live.chain.serving_companions(serving_context(ctx, groups))
+        wishes.effects.hook_failed(*errors)
+        for each in declared:
+            companion = own(each, ctx.serving, {Label.NAME: ctx.serving.name})
+            write = companions.write_for(ctx, children, companion, wishes.effects)
+            wishes.companions.append((Step.SERVING_COMPANIONS, companion, write))
+    if wishes.effects.hook_errors or not ctx.valid:
+        wishes.held.append((None, None))
+    return wishes
+
+
+def _claims(
+    ctx: PlanContext, children: Children, all_wishes: Sequence[Wishes], in_order: Collection[int], effects: Effects
+) -> tuple[dict[Key, Companion], list[tuple[Step, Write]]]:
+    """Each name goes to the first who asks for it. A group that is in order keeps every object that it has."""
+    wanted: dict[Key, Companion] = {}
+    writes, record = [], (CONFIG_MAP, names.record_name(ctx.serving.name))
+    for step, companion, write in (each for wishes in all_wishes for each in wishes.companions):
+        key, child = companion.key, companions.child_of(children, companion)
+        if not (key in wanted or key == record or (child is not None and child.group in in_order)):
+            wanted[key] = companion
+            writes += [(step, write)] if write else []
+        elif key not in wanted or wanted[key].digest != companion.digest:
+            message = f"{companion.kind.kind} {companion.name} is declared twice, in different forms"
+            effects.troubles.append(Trouble("CompanionConflict", message))
+    return wanted, writes
+
+
+def _surplus_revisions(ctx: PlanContext, in_use: set[str]) -> Iterator[tuple[Step, Write]]:
+    named = {ctx.update, *(ctx.old_status.get(key, "") for key in ("currentRevision", "updateRevision"))}
+    for each in ctx.target.history.surplus(in_use | named, ctx.spec.revision_history_limit) if ctx.valid else ():
+        name = names.revision_name(ctx.serving.name, each.label)
+        yield Step.DELETE_REVISIONS, Write("delete", CONTROLLER_REVISION, name, uid=each.uid)

@@ -1,0 +1,137 @@
+"""Moves units on: by a decision, or because what was decided earlier has happened. The result is assessed anew."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from kthena.api import names
+from kthena.plan.actions import Action, Decision
+from kthena.plan.context import PlanContext
+from kthena.plan.health import assess_group
+from kthena.plan.lifecycle import Phase, R, Trigger, after, next_phase
+from kthena.plan.units import Fleet, Group, Replica, Unit
+from kthena.revisions.equality import Comparison
+from kthena.state.record import Failures, GroupRecord, ReplicaRecord, Teardown
+from kthena.state.units import ObservedGroup, ReplicaId
+
+_TEARDOWNS = {Action.REPLACE: Teardown.UPDATE, Action.REBUILD: Teardown.REBUILD, Action.REMOVE: Teardown.REMOVE}
+
+
+def apply(ctx: PlanContext, groups: Fleet[Group], decisions: Sequence[Decision]) -> Fleet[Group]:
+    """A new group has no replicas yet."""
+    if not decisions:
+        return groups
+    by_group: dict[int, list[Decision]] = {}
+    for decision in decisions:
+        by_group.setdefault(decision.group, []).append(decision)
+    units = {group.ordinal: group for group in groups.units}
+    for ordinal, own in by_group.items():
+        if ordinal in units:
+            units[ordinal] = apply_to_group(ctx, units[ordinal], own)
+        else:
+            record = GroupRecord(own[0].revision, surge=own[0].surge)
+            units[ordinal] = assess_group(ctx, ObservedGroup(ordinal, record, {}))
+    return replace(groups, units=[units[ordinal] for ordinal in sorted(units)])
+
+
+def apply_to_group(ctx: PlanContext, group: Group, decisions: Sequence[Decision]) -> Group:
+    if not decisions:
+        return group
+    record, replicas = group.observed.record, {replica.id: replica for replica in group.replicas}
+    changed: dict[ReplicaId, ReplicaRecord] = {}
+    for decision in decisions:
+        if (key := decision.replica) is None:
+            record = _decided(record, group, decision.action, ctx.now)
+        elif decision.action is Action.CREATE:
+            changed[key] = ReplicaRecord(key[0], decision.revision, surge=decision.surge)
+        else:
+            changed[key] = _decided(changed.get(key, replicas[key].record), replicas[key], decision.action, ctx.now)
+    return assess_group(ctx, group.observed._replace(record=record).with_replicas(changed))
+
+
+def drained_since(unit: Unit, now: float) -> float | None:
+    """The clock starts when the serving label is seen to be off, not when we mean to take it off."""
+    return None if unit.in_traffic else unit.drained_at or now
+
+
+def _decided(record: R, unit: Unit, action: Action, now: float) -> R:
+    if action is Action.KEEP:
+        return after(record, Trigger.KEEP)._replace(surge=False)
+    if action is Action.DRAIN:
+        return after(record, Trigger.DRAIN, drained_at=drained_since(unit, now))
+    return after(record, Trigger.STOP, why=_TEARDOWNS[action])
+
+
+def withdraw_untouched(ctx: PlanContext, group: Group) -> Group:
+    """Takes back each teardown that has not touched a pod yet. It is decided again if it is still right."""
+    observed = group.observed
+    replicas = {
+        each.id: after(each.record, Trigger.UNTOUCHED) for each in group.replicas if each.teardown and each.intact
+    }
+    members = [each for each in group.replicas if not each.leaving or each.intact] if group.teardown else []
+    if members and all(each.intact for each in members):
+        observed = observed._replace(record=after(observed.record, Trigger.UNTOUCHED))
+    return assess_group(ctx, observed.with_replicas(replicas)) if replicas or observed is not group.observed else group
+
+
+def promote(ctx: PlanContext, group: Group, *, protected: bool) -> Group:
+    """Moves a group to the update revision if that would make the same pods anyway. No pod is touched."""
+    if not ctx.may_update or group.revision == ctx.update or group.teardown is Teardown.UPDATE:
+        return group
+    kept = [each for each in group.staying if each.teardown is not Teardown.UPDATE or protected or group.protects(each)]
+    data, present = ctx.revisions.data(group.revision), {replica.role for replica in group.replicas}
+
+    def fits(role: str) -> bool:
+        # A protected group must also keep the template of a role that it has no replica of now.
+        if protected:
+            return ctx.revisions.compare(group.revision, role) is Comparison.SAME
+        return (data is not None and role in data.roles) or not ctx.revisions.counts[role]
+
+    absent = (role.name for role in ctx.spec.template.roles if role.name not in present)
+    if not (all(replica.current for replica in kept) and all(map(fits, absent))):
+        return group
+    return assess_group(ctx, group.observed._replace(record=group.observed.record._replace(revision=ctx.update)))
+
+
+def finish(ctx: PlanContext, group: Group, companions_of: Collection[str | None], *, protected: bool) -> Group | None:
+    """Drops the units that are gone, or starts their successors. `None` when the group itself is gone for good.
+
+    `companions_of` has the role id of each companion that the group still has, and `None` for one of its own.
+    """
+    if group.teardown is None:
+        gone = {
+            each.id: _successor(ctx, group, each)
+            for each in group.replicas
+            if _is_gone(each.record, bool(each.pods) or names.role_id(*each.id) in companions_of)
+        }
+        return assess_group(ctx, group.observed.with_replicas(gone)) if gone else group
+    if not _is_gone(group.observed.record, bool(companions_of) or any(group.pods)):
+        return group
+    if group.leaving:
+        return None
+    record = after(group.observed.record, Trigger.EMPTY)
+    if group.teardown is Teardown.UPDATE and ctx.may_update and not protected:
+        record = record._replace(revision=ctx.update, replicas=())
+    else:
+        record = record._replace(replicas=tuple((each.ordinal, _afresh(each, each.revision)) for each in group.staying))
+    return assess_group(ctx, ObservedGroup(group.ordinal, record, {}))
+
+
+def _is_gone(record: GroupRecord | ReplicaRecord, has_objects: bool) -> bool:
+    return not has_objects and next_phase(record, Trigger.EMPTY) is Phase.GONE
+
+
+def _successor(ctx: PlanContext, group: Group, replica: Replica) -> ReplicaRecord | None:
+    if replica.leaving:
+        return None
+    revision = replica.revision
+    if replica.teardown is Teardown.UPDATE and not group.protects(replica):
+        revision = ctx.update if ctx.rules.mixes_revisions and ctx.may_update else group.revision
+    data = ctx.revisions.data(revision)
+    return _afresh(replica, revision if data and replica.role in data.roles else replica.revision)
+
+
+def _afresh(replica: Replica, revision: str) -> ReplicaRecord:
+    """The back-off goes on, unless the revision is another."""
+    health = replica.record.health
+    failures = Failures(health.rebuilds if revision == replica.revision else 0, unknown=health.unknown)
+    return after(replica.record, Trigger.EMPTY)._replace(revision=revision, whole=False, health=failures)

@@ -1,0 +1,56 @@
+"""Groups and role replicas as they are stored and observed: the record's entry, and the pods."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from kthena.state.pods import PodView
+from kthena.state.record import GroupRecord, ReplicaRecord
+
+ReplicaId = tuple[str, int]
+"""A role and an ordinal, within a group."""
+
+
+class ObservedReplica(NamedTuple):
+    ordinal: int
+    record: ReplicaRecord
+    pods: Mapping[int, PodView]
+    """By worker index. The entry pod's is 0."""
+
+
+class ObservedGroup(NamedTuple):
+    ordinal: int
+    record: GroupRecord
+    pods: Mapping[ReplicaId, Mapping[int, PodView]]
+
+    @property
+    def replicas(self) -> Iterator[ObservedReplica]:
+        for ordinal, record in self.record.replicas:
+            yield ObservedReplica(ordinal, record, self.pods.get((record.role, ordinal), {}))
+
+    def with_replicas(self, changed: Mapping[ReplicaId, ReplicaRecord | None]) -> "ObservedGroup":
+        """Adds or changes these replicas, and drops those given as `None`."""
+        replicas = {(record.role, ordinal): record for ordinal, record in self.record.replicas} | dict(changed)
+        kept = tuple((key[1], record) for key in sorted(replicas) if (record := replicas[key]))
+        return self._replace(record=self.record._replace(replicas=kept))
+
+
+def observe_group(
+    ordinal: int, stored: GroupRecord | None, views: Iterable[PodView], numbers: Mapping[str, int]
+) -> ObservedGroup:
+    """Corrects the record's entry where the pods disagree with it. `numbers` orders the revisions."""
+    pods: dict[ReplicaId, dict[int, PodView]] = {}
+    for (_, role, index, worker), pod in sorted((pod.place, pod) for pod in views if pod.place):
+        pods.setdefault((role, index), {})[worker] = pod
+    recorded = {(record.role, index): record for index, record in stored.replicas} if stored else {}
+    corrected: dict[ReplicaId, ReplicaRecord] = {}
+    for key, members in pods.items():
+        labels = [pod.revision for pod in members.values() if pod.revision]
+        if key not in recorded or (labels and recorded[key].revision not in labels):
+            corrected[key] = ReplicaRecord(key[0], labels[0] if labels else "")
+    # Someone else made these pods while we were away, or the record was restored from an earlier time.
+    if stored is None or corrected.keys() & recorded.keys():
+        running = [(recorded | corrected)[key].revision for key in pods]
+        newest = max(running, key=lambda label: numbers.get(label, 0))
+        stored = (stored or GroupRecord(""))._replace(revision=newest, teardown=None, draining=False, drained_at=None)
+    group = ObservedGroup(ordinal, stored, pods)
+    return group.with_replicas(corrected) if corrected else group

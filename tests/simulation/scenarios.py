@@ -1,0 +1,41 @@
+"""Shorthands for tests that script the simulated cluster."""
+
+from kthena.k8s.kinds import POD
+from tests.simulation.cluster import FaultyClient, Simulation
+from tests.support.site import image
+from tests.support.specs import role, serving, template
+
+
+def running(manifest):
+    simulation = Simulation()
+    simulation.server.apply(manifest)
+    simulation.settle()
+    return simulation
+
+
+def version(name, **spec):
+    return serving(role(pod=template(name)), **spec)
+
+
+def images(simulation):
+    return {int(name.split("-")[1]): image(pod) for name, pod in simulation.server.pods.items()}
+
+
+def passes(simulation, count):
+    writes = []
+    for _ in range(count):
+        simulation.caches.deliver()
+        writes += simulation.reconcile()
+        simulation.run_nodes()
+    return writes
+
+
+def refuse_creates(monkeypatch, refusal):
+    create = FaultyClient.create
+
+    async def guarded(self, kind, namespace, body, *, dry_run=False):
+        if kind == POD and (error := refusal(body["metadata"]["name"], dry_run)):
+            raise error
+        return await create(self, kind, namespace, body, dry_run=dry_run)
+
+    monkeypatch.setattr(FaultyClient, "create", guarded)
