@@ -1,15 +1,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kthena import Kind, Label, Plugin, RoleContext, hookimpl
-
-SERVICE = Kind("v1", "Service", "services")
+from kthena import SERVICE, Label, Plugin, RoleContext, hookimpl
 
 
 class HeadlessService(Plugin):
     """Makes `ENTRY_ADDRESS` resolve, for each replica of a role that has a worker template."""
 
     writes = (SERVICE,)
+    replaceable = (SERVICE,)
 
     @hookimpl
     def role_companions(self, ctx: RoleContext) -> Iterator[dict[str, Any]]:

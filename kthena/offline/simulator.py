@@ -16,10 +16,9 @@ from kthena.plan.actions import Event, Write
 from kthena.plan.assess import Assessment, assess
 from kthena.plan.cache import Cache
 from kthena.plan.planner import Plan, plan, status_after
-from kthena.plugins.cluster import Cluster, Read, Source, StaticSource
+from kthena.plugins.cluster import Read, Source, StaticSource
 from kthena.plugins.registry import Registry
 from kthena.plugins.steering import Check
-from kthena.render.live import read_chain
 from kthena.state.objects import Holdings, ObjectView, view_object
 from kthena.state.pods import PodView, view_pod
 from kthena.state.snapshot import Outcome, Outcomes, Snapshot
@@ -172,9 +171,8 @@ class Simulator:
 
     def _start_companions(self) -> bool:
         """Gives each companion that has no status the one that a plugin simulates for it, if any."""
-        metadata, started = self.serving["metadata"], False
-        chain = read_chain(self.serving, self.cache.builder, Cluster(self.world, metadata["namespace"], {}))
-        record = CONFIG_MAP, names.record_name(metadata["name"])
+        chain, started = self.assess().ctx.live.chain, False
+        record = CONFIG_MAP, names.record_name(self.serving["metadata"]["name"])
         for kind in sorted(chain.simulated_kinds, key=repr):
             for body in [view.body for view in self.world.children(kind).values() if (kind, view.name) != record]:
                 if "status" not in body and (status := chain.simulate_status(kind, body)) is not None:

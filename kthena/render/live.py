@@ -61,15 +61,6 @@ def read_live(raw: Object, builder: ChainBuilder, cluster: Cluster, *, admitting
     return live
 
 
-def read_chain(raw: Object, builder: ChainBuilder, cluster: Cluster) -> Chain:
-    """The live chain alone, without the cost of checking the spec."""
-    serving, _ = parse(raw)
-    if serving is None:
-        return builder.chain(())
-    listed = builder.listed(serving, cluster)
-    return builder.chain([*listed.expanders, *listed.instances])
-
-
 def _ask_plugins(live: LiveSpec, listed: ListedChain, cluster: Cluster) -> None:
     for instance, problem in live.chain.listing_problems():
         live.problems.append(Problem(f"{listed.paths[instance]}.{problem.path}".rstrip("."), problem.message))

@@ -1,4 +1,4 @@
-"""Companions that someone switches to another variant are repaired in place, on a real API server."""
+"""Companions that someone switches to another variant are repaired, on a real API server."""
 
 import pytest
 
@@ -41,6 +41,21 @@ def test_a_headless_service_comes_back_from_external_name(site):
 
     assert after == before and after["clusterIP"] == "None"
     assert site.count("update", SERVICE) == 1
+
+
+def test_a_headless_service_that_was_given_an_address_is_made_again(site):
+    site.up(serving(role(workers=1)))
+    pods, name = site.uids(), "llm-0-server-0-0"
+    site.stop_controller()
+    site.patch(SERVICE, name, EXTERNAL_NAME)
+    site.patch(SERVICE, name, {"spec": {"type": "ClusterIP", "externalName": None, "ports": [{"port": 80}]}})
+    assert site.get(SERVICE, name)["spec"]["clusterIP"] != "None"
+
+    site.start_controller()
+
+    site.until(lambda: (site.get(SERVICE, name) or {}).get("spec", {}).get("clusterIP") == "None", "a new Service")
+    site.condition("Reconciled", True)
+    assert site.uids() == pods
 
 
 @pytest.mark.parametrize("spec", [ORDINARY, ORDINARY | {"type": "ClusterIP"}], ids=["default-type", "written-type"])

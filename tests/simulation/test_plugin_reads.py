@@ -1,8 +1,14 @@
 """Plugins that read other people's objects, in the simulated cluster."""
 
+import pytest
+
 from kthena import Plugin, hookimpl
+from kthena.controller.caches import NotSynced
+from kthena.plan.planner import plan
 from kthena.plugins.registry import Registry
+from kthena.state.snapshot import Snapshot
 from tests.simulation import cluster
+from tests.simulation.cluster import KEY
 from tests.simulation.scenarios import passes, running
 from tests.support.plugins import CLASSES, SECRET
 from tests.support.site import SERVICE
@@ -42,3 +48,19 @@ def test_a_read_that_keeps_changing_holds_up_no_rollout_and_no_group_and_a_failu
     simulation.server.put(SECRET, {"metadata": {"name": "fail"}})
     passes(simulation, 8)
     assert simulation.result.failed and simulation.result.again_in != 0
+
+
+def test_planning_starts_no_watch_and_the_reconciler_starts_those_that_it_needs(monkeypatch):
+    monkeypatch.setattr(cluster, "REGISTRY", Registry(CLASSES | {"restless": Restless}))
+    simulation = running(serving())
+    simulation.server.apply(serving(plugins=[plugin("restless")]))
+    simulation.caches.deliver()
+    tracked, watches = simulation.reconciler.tracked[KEY], set(simulation.caches.stores)
+    snapshot = Snapshot(simulation.reconciler.serving(KEY), tracked.world, tracked.outcomes, simulation.server.now)
+
+    with pytest.raises(NotSynced):
+        plan(snapshot, tracked.cache)
+    assert set(simulation.caches.stores) == watches
+
+    simulation.reconcile()
+    assert [watch.kind for watch in simulation.caches.stores.keys() - watches] == [SECRET]
