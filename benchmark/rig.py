@@ -22,7 +22,7 @@ from kthena.k8s.objects import Object, find_condition
 from kthena.sandbox.binaries import find_binaries
 from kthena.sandbox.control_plane import CONTROLLER_USER, WITHOUT_KUBELETS, ControlPlane
 from kthena.sandbox.pod_status import running_status
-from kthena.sandbox.stand_ins import stand_in_crds
+from kthena.sandbox.stub_crds import stand_in_crds
 
 # Without it a StatefulSet rolls one pod at a time.
 FEATURE_GATE = "--feature-gates=MaxUnavailableStatefulSet=true"

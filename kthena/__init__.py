@@ -6,8 +6,8 @@ from kthena.api.problems import Problem
 from kthena.k8s.kinds import Kind
 from kthena.k8s.merge import overlay
 from kthena.k8s.objects import find_condition
+from kthena.k8s.percentages import percentages
 from kthena.k8s.quantity import format_quantity, parse_quantity
-from kthena.k8s.shares import percentages
 from kthena.plugins.base import ConfigModel, Grant, InvalidSpecError, Live, Plugin, Quantity, hookimpl
 from kthena.plugins.cluster import Cluster
 from kthena.plugins.contexts import Context, GroupContext, GroupState, PodContext, RoleContext, ServingContext

@@ -11,7 +11,7 @@ from kthena.api.problems import UserError
 from kthena.cli.connection import get_serving
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
 from kthena.k8s.objects import Object, clone, controller_uid
-from kthena.plugins.builder import ChainBuilder
+from kthena.plugins.chain_builder import ChainBuilder
 from kthena.plugins.registry import Registry
 from kthena.revisions.equality import instances_for
 from kthena.revisions.stored import Revision, RevisionData, read_revision

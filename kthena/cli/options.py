@@ -10,7 +10,7 @@ import typer
 from kthena.api.problems import UserError
 from kthena.cli.output import Format, ObjectFormat
 from kthena.k8s.labels import NAMESPACE
-from kthena.plugins.operator import read_plugin_settings
+from kthena.plugins.operator_settings import read_plugin_settings
 from kthena.plugins.registry import DEFAULT_PLUGINS, Registry
 
 File = Annotated[str, typer.Argument(metavar="FILE", help="YAML or JSON; - for standard input.")]

@@ -13,7 +13,7 @@ from kthena.cli import options as opt
 from kthena.cli.output import Format, plugin_output_aside, print_json, print_table, printable
 from kthena.k8s.objects import Object
 from kthena.plugins.base import live_fields, settings_model
-from kthena.plugins.inspection import HOOKS
+from kthena.plugins.class_checks import HOOKS
 from kthena.plugins.registry import Installed, Registry
 
 

@@ -20,7 +20,7 @@ from kthena.k8s.objects import Object
 from kthena.k8s.times import format_time
 
 if TYPE_CHECKING:
-    from kthena.cli.overview import Overview
+    from kthena.cli.status_view import Overview
     from kthena.client.client import Client
 
 _UNSEEN = "waiting for the controller to see the last edit"
@@ -39,7 +39,7 @@ def status(
     kubeconfig: opt.Kubeconfig = None,
 ) -> None:
     """Follow a rollout. Exits 0 when it is done, and 1 when it has failed or the time is up."""
-    from kthena.cli.overview import follow
+    from kthena.cli.status_view import follow
 
     async def show(client: "Client", namespace: str) -> None:
         shown = None
@@ -158,7 +158,7 @@ def _switch(verb: str, description: str, done: str, value: str | None) -> None:
 
 
 async def _once_seen(client: "Client", namespace: str, name: str) -> "Overview":
-    from kthena.cli.overview import follow
+    from kthena.cli.status_view import follow
 
     with suppress(TimeoutError):
         async with asyncio.timeout(_SEEN_WITHIN_SECONDS), aclosing(follow(client, namespace, name)) as overviews:

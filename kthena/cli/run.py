@@ -15,7 +15,7 @@ from kthena.api.problems import UserError
 from kthena.cli import go_flags
 from kthena.cli import options as opt
 from kthena.cli.connection import connected
-from kthena.cli.logs import configure_logs
+from kthena.cli.log_setup import configure_logs
 from kthena.cli.output import Format, printable
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def run(
 ) -> None:
     """Run the controller."""
     from kthena.controller.manager import Manager, Options
-    from kthena.controller.service import Service, ServiceOptions, WebhookOptions
+    from kthena.controller.process import Service, ServiceOptions, WebhookOptions
 
     configure_logs(log_format, logging.DEBUG if verbosity >= 4 else logging.INFO)
     if log_format is Format.JSON:

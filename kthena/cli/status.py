@@ -26,7 +26,7 @@ def status(
     from rich.console import Console
     from rich.live import Live
 
-    from kthena.cli.overview import follow
+    from kthena.cli.status_view import follow
 
     console = Console(width=None if sys.stdout.isatty() else 10_000)
 

@@ -13,7 +13,7 @@ from kthena.api import names
 from kthena.api.names import MODEL_SERVING
 from kthena.api.problems import UserError
 from kthena.cli.output import printable
-from kthena.cli.overview import Overview
+from kthena.cli.status_view import Overview
 from kthena.client.client import ApiError
 from kthena.k8s.kinds import CONFIG_MAP, POD
 from kthena.k8s.objects import Object, clone, find_condition

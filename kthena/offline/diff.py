@@ -12,7 +12,7 @@ from kthena.plan.context import PlanContext
 from kthena.plugins.cluster import Source
 from kthena.plugins.registry import Registry
 from kthena.revisions.equality import Comparison, applied_plugins
-from kthena.revisions.meaning import template_meaning
+from kthena.revisions.normalize import template_meaning
 
 _NEVER = 1e9
 

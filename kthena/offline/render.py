@@ -13,11 +13,11 @@ from kthena.api.problems import Problem, UserError
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
 from kthena.k8s.objects import Object, clone, differences, find_condition, format_path
 from kthena.offline.simulator import Simulator
-from kthena.plugins.builder import ChainBuilder
 from kthena.plugins.chain import Chain
+from kthena.plugins.chain_builder import ChainBuilder
 from kthena.plugins.cluster import Cluster, Source
 from kthena.plugins.registry import Registry
-from kthena.render.live import read_live
+from kthena.render.live_spec import read_live
 
 # The webhook simulates on the controller's event loop.
 _SIMULATED_PODS = 512

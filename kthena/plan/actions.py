@@ -10,9 +10,9 @@ from kthena.k8s.objects import Object
 from kthena.plugins.calls import BlockingCall
 from kthena.plugins.instance import HookError
 from kthena.render.companions import Companion, Key
+from kthena.state.observed_units import ReplicaId
 from kthena.state.pods import Trouble
 from kthena.state.snapshot import CallId
-from kthena.state.units import ReplicaId
 
 # Keeps one pass to a few seconds, so that status, recovery and edits are not held up by a large bring-up.
 MAX_CREATES = 500

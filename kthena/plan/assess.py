@@ -16,16 +16,16 @@ from kthena.plan.rollout.by_group import ByGroup
 from kthena.plan.rollout.by_role import ByRole
 from kthena.plan.rollout.strategy import Strategy
 from kthena.plan.scaling import old_revision
-from kthena.plan.target import find_target
 from kthena.plan.transitions import withdraw_untouched
 from kthena.plan.units import Fleet, Group, U
+from kthena.plan.update_revision import find_target
 from kthena.plugins.cluster import Cluster
-from kthena.render.live import LiveSpec, read_live
+from kthena.render.live_spec import LiveSpec, read_live
+from kthena.state.observed_units import observe_group
 from kthena.state.pods import Trouble
 from kthena.state.record import GroupRecord, Record
 from kthena.state.record_format import DATA_KEY, DamagedRecordError, decode
 from kthena.state.snapshot import Snapshot
-from kthena.state.units import observe_group
 
 RECORD_TEXT = "record text"
 """The cache key of the record by its text. A plan leaves its own there, which saves decoding it when it is back."""

@@ -7,7 +7,7 @@ step; at most it leaves some groups' companions to be checked by the next plans.
 from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
-from kthena.plugins.builder import ChainBuilder
+from kthena.plugins.chain_builder import ChainBuilder
 from kthena.plugins.cluster import Cluster, Read, Reads, Source
 from kthena.plugins.registry import Registry
 from kthena.render.companions import Key

@@ -10,8 +10,8 @@ from kthena.api.models import ModelServing, ModelServingSpec
 from kthena.k8s.objects import Object
 from kthena.plan.cache import CacheSession
 from kthena.plan.revisions import Revisions
-from kthena.plan.target import Target
-from kthena.render.live import LiveSpec
+from kthena.plan.update_revision import Target
+from kthena.render.live_spec import LiveSpec
 from kthena.state.objects import Holdings
 from kthena.state.pods import Trouble
 from kthena.state.record import Record

@@ -7,8 +7,8 @@ from kthena.plan import scaling, transitions
 from kthena.plan.actions import Action, Decision, Effects
 from kthena.plan.assess import Assessment
 from kthena.plan.budgets import Proposal, admit
-from kthena.plan.children import find_children
 from kthena.plan.context import PlanContext
+from kthena.plan.existing_companions import find_children
 from kthena.plan.health import is_due_for_restart
 from kthena.plan.recovery import recover
 from kthena.plan.rollout.steering import Course, steer

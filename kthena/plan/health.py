@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from kthena.plan.context import PlanContext
 from kthena.plan.units import Fleet, Group, Replica
 from kthena.revisions.equality import Comparison
+from kthena.state.observed_units import ObservedGroup, ObservedReplica
 from kthena.state.pods import PodView, Trouble
 from kthena.state.record import GroupRecord, Teardown
-from kthena.state.units import ObservedGroup, ObservedReplica
 
 # GROUP_SIZE is read from a pod, which anyone in the namespace can write.
 _MAX_UNSEEN_WORKERS = 1024

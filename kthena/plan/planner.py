@@ -17,7 +17,7 @@ from kthena.plan.status.events import groups_by_state, replica_events
 from kthena.plan.status.findings import Findings, plugin_conditions, progress
 from kthena.plan.status.report import Report, report
 from kthena.plan.sync.writes import sync
-from kthena.plan.target import revision_writes
+from kthena.plan.update_revision import revision_writes
 from kthena.plugins.cluster import Read
 from kthena.state.pods import Trouble
 from kthena.state.snapshot import ReplicaStates, Snapshot

@@ -9,9 +9,9 @@ from kthena.plan.context import PlanContext
 from kthena.plan.health import assess_group
 from kthena.plan.transitions import apply_to_group
 from kthena.plan.units import Group, Replica
+from kthena.state.observed_units import ReplicaId
 from kthena.state.pods import RESTART_REPORT_SECONDS, PodView, evidence
 from kthena.state.record import Failures, ReplicaRecord
-from kthena.state.units import ReplicaId
 
 FIRST_BACKOFF_SECONDS = 2
 MAX_BACKOFF_SECONDS = 300

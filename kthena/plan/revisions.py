@@ -6,12 +6,12 @@ from kthena.api import names
 from kthena.api.models import PluginEntry
 from kthena.k8s.objects import Object, canonical
 from kthena.plan.cache import CacheSession
-from kthena.plan.target import Target
+from kthena.plan.update_revision import Target
 from kthena.plugins.cluster import Cluster
 from kthena.plugins.instance import PluginInstance
 from kthena.render.blueprint import Blueprint
 from kthena.render.compare import compare_rendered
-from kthena.render.live import LiveSpec
+from kthena.render.live_spec import LiveSpec
 from kthena.revisions.equality import Comparison, compare_role, instances_for
 from kthena.state.pods import Trouble
 from kthena.state.record import Record

@@ -10,8 +10,8 @@ from kthena.plan.health import assess_group
 from kthena.plan.lifecycle import Phase, R, Trigger, after, next_phase
 from kthena.plan.units import Fleet, Group, Replica, Unit
 from kthena.revisions.equality import Comparison
+from kthena.state.observed_units import ObservedGroup, ReplicaId
 from kthena.state.record import Failures, GroupRecord, ReplicaRecord, Teardown
-from kthena.state.units import ObservedGroup, ReplicaId
 
 _TEARDOWNS = {Action.REPLACE: Teardown.UPDATE, Action.REBUILD: Teardown.REBUILD, Action.REMOVE: Teardown.REMOVE}
 

@@ -10,10 +10,10 @@ from kthena.api import names
 from kthena.api.budget import Budget
 from kthena.plugins.contexts import GroupState
 from kthena.revisions.equality import Comparison
+from kthena.state.observed_units import ObservedGroup, ReplicaId
 from kthena.state.pods import PodView, Trouble
 from kthena.state.record import ReplicaRecord, Teardown
 from kthena.state.snapshot import ReplicaStates
-from kthena.state.units import ObservedGroup, ReplicaId
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)

@@ -21,8 +21,8 @@ from kthena.k8s.objects import Object, clone
 from kthena.plugins import checks
 from kthena.plugins.base import PROJECT, Plugin, hookimpl
 from kthena.plugins.checks import Declared
+from kthena.plugins.class_checks import WRAPPABLE_HOOKS
 from kthena.plugins.contexts import Context, GroupContext, Peers, PodContext, RoleContext, ServingContext
-from kthena.plugins.inspection import WRAPPABLE_HOOKS
 from kthena.plugins.instance import HookError, PluginInstance
 from kthena.plugins.results import Condition, Gang, Pod
 from kthena.plugins.routing import Picker, Route

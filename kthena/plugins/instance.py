@@ -15,8 +15,8 @@ from kthena.api.models import PluginEntry, PluginScope
 from kthena.api.problems import Problem, UserError, model_problems, suggest
 from kthena.k8s.objects import canonical
 from kthena.plugins.base import InvalidSpecError, Plugin, live_fields
+from kthena.plugins.class_checks import IO_HOOKS
 from kthena.plugins.contexts import Context, ServingContext
-from kthena.plugins.inspection import IO_HOOKS
 from kthena.plugins.registry import Installed
 
 log = logging.getLogger(__name__)

@@ -14,8 +14,8 @@ from pydantic import BaseModel, ValidationError
 
 from kthena.api.problems import UserError, model_problems, suggest
 from kthena.plugins.base import Plugin, settings_model
-from kthena.plugins.inspection import SHAPING_HOOKS, Implementation, faults, implementations
-from kthena.plugins.operator import OperatorChoices
+from kthena.plugins.class_checks import SHAPING_HOOKS, Implementation, faults, implementations
+from kthena.plugins.operator_settings import OperatorChoices
 
 ENTRY_POINT_GROUP = "kthena.plugins"
 DEFAULT_PLUGINS = ("volcano-gang", "headless-service", "pod-deletion-cost", "content-hash")

@@ -12,7 +12,7 @@ from kthena.plugins.cluster import Cluster
 from kthena.plugins.instance import HookError
 from kthena.render.blueprint import Blueprint
 from kthena.revisions.equality import Comparison
-from kthena.revisions.meaning import template_meaning
+from kthena.revisions.normalize import template_meaning
 
 
 def compare_rendered(old: Blueprint, new: Blueprint, role: str, cluster: Cluster) -> Comparison:

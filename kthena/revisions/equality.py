@@ -6,7 +6,7 @@ from enum import IntEnum
 from kthena.api.models import PluginEntry
 from kthena.k8s.objects import digest
 from kthena.plugins.base import live_fields
-from kthena.plugins.builder import ChainBuilder
+from kthena.plugins.chain_builder import ChainBuilder
 from kthena.plugins.instance import PluginInstance
 from kthena.revisions.stored import RevisionData
 

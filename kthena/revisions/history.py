@@ -6,7 +6,7 @@ from itertools import count
 from typing import NamedTuple
 
 from kthena.k8s.objects import Object
-from kthena.plugins.builder import ChainBuilder
+from kthena.plugins.chain_builder import ChainBuilder
 from kthena.revisions.equality import same_revision
 from kthena.revisions.stored import Revision, RevisionData
 

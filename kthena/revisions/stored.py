@@ -17,7 +17,7 @@ from kthena.api import names
 from kthena.api.models import PluginEntry, Role
 from kthena.api.names import Label
 from kthena.k8s.objects import Object, canonical, digest, without_nulls
-from kthena.revisions.meaning import template_meaning
+from kthena.revisions.normalize import template_meaning
 
 FORMAT_VERSION = 1
 _SHAPE_FIELDS = {"name", "entry_template", "worker_replicas", "worker_template"}

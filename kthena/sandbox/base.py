@@ -21,7 +21,7 @@ from kthena.sandbox import webhook
 from kthena.sandbox.api import Api, wait_for
 from kthena.sandbox.control_plane import CONTROLLER_USER, ControlPlane
 from kthena.sandbox.processes import Process, kthena_command
-from kthena.sandbox.stand_ins import stand_in_crds
+from kthena.sandbox.stub_crds import stand_in_crds
 
 
 class BaseSandbox(ABC):

@@ -25,7 +25,7 @@ from kthena.plan.plugin_view import serving_context
 from kthena.plugins import calls
 from kthena.plugins.base import Plugin
 from kthena.plugins.cluster import StaticSource
-from kthena.plugins.operator import OperatorChoices
+from kthena.plugins.operator_settings import OperatorChoices
 from kthena.plugins.registry import Registry
 from kthena.plugins.steering import Check
 from kthena.render.blueprint import Blueprint

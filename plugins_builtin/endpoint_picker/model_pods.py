@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 
 from kthena import Context, Pod, PodContext, Problem
-from plugins_builtin.endpoint_picker.access import own_sidecar_account
 from plugins_builtin.endpoint_picker.options import Options, Sidecar, options_in
 from plugins_builtin.endpoint_picker.pod import hardened, probe
 from plugins_builtin.endpoint_picker.pools import pool_name
+from plugins_builtin.endpoint_picker.rbac import own_sidecar_account
 from plugins_builtin.endpoint_picker.template import account_of, containers_by_path
 from plugins_builtin.routing.config import DEFAULT_PORT
 from plugins_builtin.routing.objects import Object

@@ -15,8 +15,7 @@ from kthena import (
     ServingContext,
     hookimpl,
 )
-from plugins_builtin.endpoint_picker import access, model_pods
-from plugins_builtin.endpoint_picker.access import CLUSTER_BINDING, ROLE, ROLE_BINDING
+from plugins_builtin.endpoint_picker import model_pods, rbac
 from plugins_builtin.endpoint_picker.flags import has_flag
 from plugins_builtin.endpoint_picker.options import Options, PickerSettings, Sidecar, options_in
 from plugins_builtin.endpoint_picker.pod import pod_spec, ports
@@ -29,6 +28,7 @@ from plugins_builtin.endpoint_picker.pools import (
     pool_name,
     served_kinds,
 )
+from plugins_builtin.endpoint_picker.rbac import CLUSTER_BINDING, ROLE, ROLE_BINDING
 from plugins_builtin.endpoint_picker.scheduling import ConfigNotFoundError
 from plugins_builtin.endpoint_picker.template import MAIN, account_of, containers_by_path
 from plugins_builtin.endpoint_picker.workload import (
@@ -51,7 +51,7 @@ class EndpointPicker(Options):
     writes = (SERVICE_ACCOUNT, ROLE, ROLE_BINDING, CLUSTER_BINDING, LEASE, DEPLOYMENT, SERVICE, POOL, ALPHA_POOL)
     # Not the Deployment or the accounts: making one again would stop a picker, or void the tokens of running pods.
     replaceable = (SERVICE, ROLE_BINDING, CLUSTER_BINDING)
-    grants = access.GRANTS
+    grants = rbac.GRANTS
     routes_traffic = True
     listed_once = True
 
@@ -92,7 +92,7 @@ class EndpointPicker(Options):
                 yield Problem(f"config.{source}", f"is {port}, but {what} is {written}; they must be the same")
 
     def _account_problems(self, ctx: Context) -> Iterator[Problem]:
-        own, named = access.own_picker_account(ctx), self.template.account
+        own, named = rbac.own_picker_account(ctx), self.template.account
         if named not in (None, own) and not self.settings.allows(ctx, named):
             yield Problem(
                 "config.template.spec.serviceAccountName",
@@ -112,9 +112,9 @@ class EndpointPicker(Options):
     def serving_companions(self, ctx: ServingContext) -> Iterator[Object]:
         pickers, sidecars = self._pickers(ctx), _sidecars(ctx)
         if self.pool_ref is None:
-            yield from access.picker_access(self, ctx, [each.lease_name for each in pickers if each.elects_leader])
+            yield from rbac.picker_access(self, ctx, [each.lease_name for each in pickers if each.elects_leader])
         if sidecars:
-            yield from access.sidecar_access(self, ctx, sorted({account for _, account in sidecars}))
+            yield from rbac.sidecar_access(self, ctx, sorted({account for _, account in sidecars}))
         for picker in () if self._account_is_taken(ctx) else pickers:
             yield from picker.objects()
         pools = [picker.revision for picker in pickers]
@@ -126,7 +126,7 @@ class EndpointPicker(Options):
 
     @hookimpl
     def simulate_status(self, obj: Object) -> Object | None:
-        is_picker = obj["kind"] == DEPLOYMENT.kind and has_component(obj, access.COMPONENT)
+        is_picker = obj["kind"] == DEPLOYMENT.kind and has_component(obj, rbac.COMPONENT)
         return {"availableReplicas": obj["spec"]["replicas"]} if is_picker else None
 
     @hookimpl
@@ -148,8 +148,8 @@ class EndpointPicker(Options):
         )
 
     def _account_is_taken(self, ctx: Context) -> bool:
-        account = access.picker_account(self, ctx)
-        return account == access.own_picker_account(ctx) and access.is_ours(ctx, account) is False
+        account = rbac.picker_account(self, ctx)
+        return account == rbac.own_picker_account(ctx) and rbac.is_ours(ctx, account) is False
 
     def _pickers(self, ctx: ServingContext) -> list[Workload]:
         if self.pool_ref is not None:
@@ -161,7 +161,7 @@ class EndpointPicker(Options):
     def _pools(self, ctx: ServingContext, revision: str | None) -> Iterator[Object]:
         own = at_revision(ctx, revision)
         port = (options_in(own) or self).target_port(own)
-        picker, labels = (service_name(ctx, revision), ports(self)["grpc"]), app_labels(ctx, access.COMPONENT)
+        picker, labels = (service_name(ctx, revision), ports(self)["grpc"]), app_labels(ctx, rbac.COMPONENT)
         # With neither CRD installed, return the v1 pool anyway, so that the core reports the missing CRD.
         for kind in served_kinds(ctx) or [POOL]:
             yield pool(kind, pool_name(ctx, revision), labels, selector(ctx, revision), port, picker)
@@ -182,12 +182,12 @@ class EndpointPicker(Options):
         yield stopped(POOL_READY) if ctx.stopped else self._pool_condition(ctx, needed)
         if self.pool_ref is None:
             yield stopped(PICKER_READY) if ctx.stopped else self._picker_condition(ctx, needed)
-        named = {account for _, account in _sidecars(ctx)} - {access.own_sidecar_account(ctx)}
+        named = {account for _, account in _sidecars(ctx)} - {rbac.own_sidecar_account(ctx)}
         unbound = sorted(account for account in named if not self.settings.allows(ctx, account))
         if unbound and not ctx.stopped:
             message = (
                 f"the routing sidecar runs as {', '.join(unbound)}, which the setting existingAccounts does not list; "
-                f"it works only if you bind the Role {access.sidecar_role(ctx)} to that account yourself"
+                f"it works only if you bind the Role {rbac.sidecar_role(ctx)} to that account yourself"
             )
             yield Condition("SidecarAccountBound", None, "AccountNotListed", message)
 
@@ -208,8 +208,8 @@ class EndpointPicker(Options):
         return worst(found, found[0] if found else ready(POOL_READY))
 
     def _picker_condition(self, ctx: ServingContext, pickers: list[Workload]) -> Condition:
-        account = access.picker_account(self, ctx)
-        if account != access.own_picker_account(ctx) and ctx.cluster.get(SERVICE_ACCOUNT, account) is None:
+        account = rbac.picker_account(self, ctx)
+        if account != rbac.own_picker_account(ctx) and ctx.cluster.get(SERVICE_ACCOUNT, account) is None:
             return not_ready(PICKER_READY, "ServiceAccountNotFound", f"ServiceAccount {account} does not exist")
         if self._account_is_taken(ctx):
             return not_ready(PICKER_READY, "NameTaken", f"ServiceAccount {account} is not this ModelServing's")

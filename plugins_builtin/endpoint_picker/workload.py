@@ -6,11 +6,11 @@ from functools import cached_property
 
 from kthena import DEPLOYMENT, SERVICE, Condition, Kind, ServingContext, container, find_condition, stamp
 from plugins_builtin.endpoint_picker import scheduling
-from plugins_builtin.endpoint_picker.access import COMPONENT, model_secrets, picker_account
 from plugins_builtin.endpoint_picker.flags import add_flag, has_flag, take_flags
 from plugins_builtin.endpoint_picker.options import Options, options_in
 from plugins_builtin.endpoint_picker.pod import PORTS, has_tokenizer, pod_spec, ports
 from plugins_builtin.endpoint_picker.pools import ALPHA_POOL, pool_name, served_kinds
+from plugins_builtin.endpoint_picker.rbac import COMPONENT, model_secrets, picker_account
 from plugins_builtin.endpoint_picker.template import MAIN, containers_by_path
 from plugins_builtin.routing.backends import at_revision
 from plugins_builtin.routing.conditions import not_ready, ready

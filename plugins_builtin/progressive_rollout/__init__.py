@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kthena import Context, Plugin, Problem, Rollout, ServingContext, Step, hookimpl
 from plugins_builtin.progressive_rollout.config import Config
-from plugins_builtin.progressive_rollout.pilot import Pilot
+from plugins_builtin.progressive_rollout.stages import Stages
 
 
 class ProgressiveRollout(Config, Plugin):
@@ -24,4 +24,4 @@ class ProgressiveRollout(Config, Plugin):
 
     @hookimpl
     def steer_rollout(self, rollout: Rollout, ctx: ServingContext) -> Step:
-        return Pilot(self, rollout, ctx.groups, ctx.update_revision).step()
+        return Stages(self, rollout, ctx.groups, ctx.update_revision).step()

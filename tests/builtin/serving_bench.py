@@ -5,7 +5,7 @@ from kthena.k8s.kinds import POD
 from kthena.k8s.objects import merge_patch
 from kthena.offline.simulator import Simulator
 from kthena.plugins.cluster import StaticSource
-from kthena.plugins.operator import OperatorChoices
+from kthena.plugins.operator_settings import OperatorChoices
 from kthena.plugins.registry import Registry
 from kthena.sandbox.pod_status import running_status
 from tests.support.specs import plugin, role, template

@@ -8,7 +8,7 @@ import pytest
 
 from kthena import GroupState, percentages
 from kthena.api import names
-from plugins_builtin.progressive_rollout.fleet import Fleet
+from plugins_builtin.progressive_rollout.counts import Fleet
 from tests.builtin.progressive_rollout_bench import STRATEGIES, Bench, staged
 
 RATIOS = (5, 10, 20, 25, 30, 40, 50, 100)

@@ -9,11 +9,11 @@ import yaml
 from kthena import MODEL_SERVING, Kind, Label, container, find_condition, parse_quantity
 from kthena.client.client import ApiError
 from kthena.k8s.kinds import CONFIG_MAP, POD
-from kthena.plugins.operator import OperatorChoices
+from kthena.plugins.operator_settings import OperatorChoices
 from kthena.plugins.registry import Registry
-from kthena.sandbox.stand_ins import stand_in_crds
+from kthena.sandbox.stub_crds import stand_in_crds
 from kthena.testing import check_contract, render
-from plugins_builtin.endpoint_picker.access import CLUSTER_BINDING, ROLE, ROLE_BINDING
+from plugins_builtin.endpoint_picker.rbac import CLUSTER_BINDING, ROLE, ROLE_BINDING
 from plugins_builtin.endpoint_picker.workload import LEASE
 from tests.builtin.serving_bench import (
     ACCOUNT,

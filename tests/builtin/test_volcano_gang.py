@@ -2,7 +2,7 @@ import pytest
 
 from kthena import find_condition
 from kthena.k8s.kinds import CRD
-from kthena.sandbox.stand_ins import stand_in_crds
+from kthena.sandbox.stub_crds import stand_in_crds
 from kthena.testing import Rejected, check_contract, render
 from tests.support.data import needs_data, real_crd
 from tests.support.site import POD_GROUP

@@ -10,7 +10,7 @@ from kthena.client import client
 from kthena.client.credentials import Credentials
 from kthena.controller import expectations
 from kthena.controller.manager import Manager, Options
-from kthena.controller.service import Service, ServiceOptions
+from kthena.controller.process import Service, ServiceOptions
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD, Kind
 from kthena.plugins.registry import Registry
 from tests.support.plugins import FLAGS

@@ -7,7 +7,7 @@ import pytest
 from kthena import Label, find_condition
 from kthena.api import names
 from kthena.k8s.kinds import POD
-from kthena.plugins.operator import OperatorChoices
+from kthena.plugins.operator_settings import OperatorChoices
 from kthena.plugins.registry import Registry
 from tests.support.plugins import CLASSES, CONFIG_MAP, DEPLOYMENT, JOB, PRIORITY_CLASS, SECRET
 from tests.support.site import POD_GROUP, SERVICE, Site

@@ -297,7 +297,7 @@ def test_invariants_hold_under_faults_and_it_converges_and_plans_as_from_scratch
         empty = Cache(cache.builder.registry)
         # Chains are told apart by identity, and a dry run's outcome is kept under its chain.
         empty.builder = cache.builder
-        dry_runs = {}
+        dry_runs = dict(snapshot.outcomes.dry_runs)
         if made.dry_run is None:
             afresh = replace(snapshot, outcomes=replace(snapshot.outcomes, dry_runs=dry_runs))
             while (expected := plan(afresh, empty)).dry_run:

@@ -10,8 +10,8 @@ from kthena import Check, Gang, Kind, Label, Picker, Plugin, PluginEntry, Proble
 from kthena.api.problems import UserError
 from kthena.offline.diff import impact
 from kthena.plugins import checks, instance
-from kthena.plugins.builder import ChainBuilder
-from kthena.plugins.inspection import HOOKS, IO_HOOKS
+from kthena.plugins.chain_builder import ChainBuilder
+from kthena.plugins.class_checks import HOOKS, IO_HOOKS
 from kthena.plugins.registry import Registry
 from kthena.testing import Rejected, render
 from tests.support.specs import plugin, role, serving

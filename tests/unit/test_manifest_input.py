@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from kthena.api.problems import UserError
-from kthena.cli.logs import configure_logs
+from kthena.cli.log_setup import configure_logs
 from kthena.cli.offline import errors_in
 from kthena.cli.output import Format, to_yaml
 from kthena.manifests import values

@@ -10,10 +10,10 @@ from kthena.api.models import PodTemplate
 from kthena.api.parsing import parse
 from kthena.api.pod_schema import POD_SPEC, item_type, structs
 from kthena.k8s.objects import canonical, merge_patch
-from kthena.plugins.builder import ChainBuilder
+from kthena.plugins.chain_builder import ChainBuilder
 from kthena.plugins.registry import Registry
 from kthena.revisions.equality import Comparison, compare_role, instances_for, same_revision
-from kthena.revisions.meaning import template_meaning
+from kthena.revisions.normalize import template_meaning
 from kthena.revisions.stored import RevisionData
 from tests.support.data import needs_data, real_crd
 from tests.support.specs import plugin, role, serving, template

@@ -7,7 +7,7 @@ from kthena.api import names
 from kthena.plan.actions import Effects, HookCall
 from kthena.plan.context import PlanContext
 from kthena.plan.plugin_view import cluster_for_call, request_call, serving_context
-from kthena.plan.rollout.steered import Steered, within_replicas
+from kthena.plan.rollout.by_plugin import Steered, within_replicas
 from kthena.plan.rollout.strategy import Strategy
 from kthena.plan.units import Fleet, Group
 from kthena.plugins import calls

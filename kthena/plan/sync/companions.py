@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator
 
 from kthena.k8s.kinds import Kind
 from kthena.plan.actions import Effects, Write
-from kthena.plan.children import Children
 from kthena.plan.context import PlanContext
+from kthena.plan.existing_companions import Children
 from kthena.plan.sync.steps import Step
 from kthena.plan.sync.stuck import report_if_stuck
 from kthena.plugins.cluster import Read

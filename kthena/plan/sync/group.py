@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from kthena.api import names
 from kthena.plan.actions import MAX_CREATES, Effects, Write
-from kthena.plan.children import Children
 from kthena.plan.context import PlanContext
+from kthena.plan.existing_companions import Children
 from kthena.plan.sync import companions, pods
 from kthena.plan.sync.companions import Owner
 from kthena.plan.sync.steps import Step

@@ -7,8 +7,8 @@ from kthena.api import names
 from kthena.api.names import Label
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, Kind
 from kthena.plan.actions import MAX_CREATES, Effects, Write
-from kthena.plan.children import Children, find_children
 from kthena.plan.context import PlanContext
+from kthena.plan.existing_companions import Children, find_children
 from kthena.plan.plugin_view import serving_context
 from kthena.plan.sync import companions
 from kthena.plan.sync.group import Allowance, Wishes, sync_group

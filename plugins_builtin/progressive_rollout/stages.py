@@ -6,7 +6,7 @@ from math import ceil
 
 from kthena import Condition, GroupState, Rollout, Step, percentages
 from plugins_builtin.progressive_rollout.config import Config
-from plugins_builtin.progressive_rollout.fleet import Fleet
+from plugins_builtin.progressive_rollout.counts import Fleet
 from plugins_builtin.progressive_rollout.state import Stage, State, Stopwatch
 
 CONDITION = "RolledOut"
@@ -14,7 +14,7 @@ CONDITION = "RolledOut"
 _MAX_FAILURE = 1000
 
 
-class Pilot:
+class Stages:
     """Serves one call of the hook."""
 
     def __init__(self, config: Config, rollout: Rollout, groups: Sequence[GroupState], update: str) -> None:

@@ -7,8 +7,8 @@ from kthena.api.parsing import parse, without_roles
 from kthena.api.problems import Problem
 from kthena.api.validation import validate
 from kthena.k8s.objects import Object
-from kthena.plugins.builder import ChainBuilder, ListedChain
 from kthena.plugins.chain import Chain
+from kthena.plugins.chain_builder import ChainBuilder, ListedChain
 from kthena.plugins.cluster import Cluster
 from kthena.plugins.contexts import Context
 from kthena.plugins.instance import HookError, PluginInstance

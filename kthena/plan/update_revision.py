@@ -10,10 +10,10 @@ from kthena.k8s.kinds import CONTROLLER_REVISION
 from kthena.k8s.objects import Object, canonical, digest
 from kthena.plan.actions import Effects, Write
 from kthena.plan.cache import CacheSession
-from kthena.plugins.builder import ChainBuilder
+from kthena.plugins.chain_builder import ChainBuilder
 from kthena.plugins.instance import HookError
 from kthena.render.blueprint import owner_reference
-from kthena.render.live import LiveSpec
+from kthena.render.live_spec import LiveSpec
 from kthena.revisions import take_over
 from kthena.revisions.history import History
 from kthena.revisions.stored import RevisionData, read_revision, revision_object

@@ -18,12 +18,12 @@ from kthena.cli.connection import get_serving
 from kthena.cli.output import printable
 from kthena.k8s.kinds import CONFIG_MAP, POD
 from kthena.k8s.objects import Object, find_condition
-from kthena.k8s.shares import percentages
+from kthena.k8s.percentages import percentages
 from kthena.state.objects import view_object
+from kthena.state.observed_units import ObservedGroup, ObservedReplica, observe_group
 from kthena.state.pods import PodView, view_pod
 from kthena.state.record import Record, Steering, Teardown, annotations_digest
 from kthena.state.record_format import DamagedRecordError, NewerRecordError, decode
-from kthena.state.units import ObservedGroup, ObservedReplica, observe_group
 
 if TYPE_CHECKING:
     from kthena.client.client import Client
