@@ -13,8 +13,8 @@ from kthena.plugins.cluster import Cluster
 from kthena.plugins.contexts import Context, GroupContext, GroupState, PodContext, RoleContext, ServingContext
 from kthena.plugins.kinds import CONFIG_MAP, DEPLOYMENT, NODE, POD, SERVICE, SERVICE_ACCOUNT
 from kthena.plugins.pod_edits import container, containers, effective_requests, mount_volume, set_env
-from kthena.plugins.results import Condition, Gang, Pod
-from kthena.plugins.routing import Picker, Route
+from kthena.plugins.results import Condition, Event, Gang, Pod
+from kthena.plugins.routing import Drain, Picker, Route
 from kthena.plugins.stamps import stamp
 from kthena.plugins.steering import Check, Rollout, Step
 from kthena.plugins.yaml_text import load_yaml
@@ -32,6 +32,8 @@ __all__ = [
     "Condition",
     "ConfigModel",
     "Context",
+    "Drain",
+    "Event",
     "Gang",
     "Grant",
     "GroupContext",

@@ -2,9 +2,9 @@
 
 An implementation takes only the arguments that it needs. Hooks return data and the core does the writing.
 
-Except for `on_pod_ready` and `check_rollout`, hooks are pure: they run on the controller's event loop and in the
-offline commands, any number of times, and must not block. Their results may be remembered until the ModelServing or
-something read through `ctx.cluster` changes.
+Unless a hook says that it may do I/O, it is pure: it runs on the controller's event loop and in the offline commands,
+any number of times, and must not block. Its result may be remembered until the ModelServing or something read through
+`ctx.cluster` changes.
 
 An exception or a result of the wrong type is shown on the ModelServing with the plugin, the hook and the cause, and
 the call is retried with back-off. Each hook below says what waits meanwhile.
@@ -19,8 +19,8 @@ from kthena.api.models import PluginEntry
 from kthena.api.problems import Problem
 from kthena.plugins.base import PROJECT
 from kthena.plugins.contexts import Context, GroupContext, PodContext, RoleContext, ServingContext
-from kthena.plugins.results import Condition, Gang, Pod
-from kthena.plugins.routing import Picker, Route
+from kthena.plugins.results import Condition, Event, Gang, Pod
+from kthena.plugins.routing import Drain, Picker, Route
 from kthena.plugins.steering import Check, Rollout, Step
 
 hookspec = pluggy.HookspecMarker(PROJECT)
@@ -86,6 +86,28 @@ def on_pod_ready(pod: Pod, ctx: PodContext) -> Any:
 
 
 @hookspec
+def on_pod_drain(pod: Pod, ctx: PodContext) -> Any:
+    """Acts on a ready pod before a planned stop. It may be `def` or `async def`, and may do I/O.
+
+    It runs in a thread, at least once, when the pod has been out of traffic for the route's drain time. On one pod the
+    hooks run in chain order: the next starts when this one has returned, or when the plugin's `drain_limit()` is over.
+    Until then a failure is retried. The unit is stopped once all its pods are through. If it is taken back instead,
+    its ready hooks run again.
+    """
+
+
+@hookspec
+def on_pod_removed(pod: Pod, ctx: Context) -> Any:
+    """Acts on a pod that is gone, for whatever reason. It may be `def` or `async def`, and may do I/O.
+
+    It runs in a thread with a time limit, until it succeeds: at least once for each pod uid that the controller has
+    seen, even if the pod went while the controller was down. It delays nothing. `pod` has only `metadata.name`,
+    `namespace`, `uid` and `labels`, `spec.nodeName` and `status.podIP`; the last two are empty if it never had them.
+    When the ModelServing itself is deleted, each pod gets one try.
+    """
+
+
+@hookspec
 def deletion_cost(pods: Sequence[Pod], ctx: GroupContext) -> int | None:
     """Scores the live pods of one group, or of one role replica (`ctx` is then a `RoleContext`), for a scale-down.
 
@@ -129,8 +151,9 @@ def simulate_status(obj: dict[str, Any]) -> dict[str, Any] | None:
 
 # Routing
 #
-# These two run when a hook calls `ctx.routes()` or `ctx.picker()`, with that hook's type of context, and their failure
-# ends that hook too. Backends matter only with a `ServingContext`; with any other, leave them out and read no objects.
+# The first two run when a hook calls `ctx.routes()` or `ctx.picker()`, with that hook's type of context, and their
+# failure ends that hook too. Backends matter only with a `ServingContext`; with any other, leave them out and read no
+# objects.
 
 
 @hookspec
@@ -141,6 +164,15 @@ def describe_route(ctx: Context) -> Route | None:
 @hookspec(firstresult=True)
 def describe_picker(ctx: Context) -> Picker | None:
     """Tells routes where to send the requests that this plugin picks pods for. The first answer in the chain wins."""
+
+
+@hookspec
+def drain_traffic(ctx: ServingContext) -> Drain | None:
+    """Says what this plugin's route needs before pods are stopped. It is called while some unit is about to stop.
+
+    In `ctx.groups` those units no longer count as serving. Of several answers the longest time counts, and any wait.
+    A plugin that sets `routes_traffic` and lacks this hook, or whose hook fails, gets the default `Drain`.
+    """
 
 
 # Rollouts
@@ -173,4 +205,13 @@ def status_conditions(ctx: ServingContext) -> Iterable[Condition] | None:
 
     Of several with one type the worst status stands, with their messages joined.
     It is called on every pass, also while the spec is invalid or stopped. A failure makes `Ready` Unknown.
+    """
+
+
+@hookspec
+def on_event(event: Event, ctx: Context) -> Any:
+    """Hears each event that the controller records on the ModelServing. It may be `async def`, and may do I/O.
+
+    It runs in a thread with a time limit, one event after another. It is best effort: it delays nothing, a failure is
+    only logged, and events are dropped if it falls far behind or the controller stops.
     """

@@ -21,12 +21,14 @@ class Label:
     ENTRY = PREFIX + "entry"
     REVISION = PREFIX + "revision"
     ROLE_TEMPLATE_HASH = PREFIX + "role-template-hash"
-    # On entry pods that should get traffic, when a plugin in the chain sets `routes_traffic`.
+    # On pods that should get traffic, when a plugin in the chain sets `routes_traffic`.
     SERVING = PREFIX + "serving"
     SERVING_REVISION = PREFIX + "serving-revision"
+    # "true" on a worker that answers requests as its entry pod does. A template or a plugin sets it.
+    TAKES_REQUESTS = PREFIX + "takes-requests"
 
 
-IDENTITY_LABELS = tuple(value for key, value in vars(Label).items() if key.isupper())
+IDENTITY_LABELS = tuple(value for key, value in vars(Label).items() if key.isupper() and key != "TAKES_REQUESTS")
 
 # A cluster-scoped companion cannot have a namespaced owner, so these labels name it.
 OWNER_UID = PREFIX + "owner-uid"
@@ -81,3 +83,12 @@ def revision_name(serving: str, revision: str) -> str:
 
 def record_name(serving: str) -> str:
     return f"{serving}-kthena-record"
+
+
+def roster_prefix(serving: str) -> str:
+    return f"{serving}-kthena-pods-"
+
+
+def is_own_config_map(serving: str, name: str) -> bool:
+    """The record and the roster are the controller's, and no plugin's."""
+    return name == record_name(serving) or name.startswith(roster_prefix(serving))

@@ -195,7 +195,9 @@ def _worst(states: Iterable[str]) -> str:
 
 def _replica_state(replica: ObservedReplica) -> str:
     states = [*map(pod_state, replica.pods.values()), *(["Starting"] * (not replica.record.whole))]
-    return _TEARDOWN[replica.record.teardown] if replica.record.teardown else _worst(states)
+    if replica.record.teardown:
+        return _TEARDOWN[replica.record.teardown]
+    return "Draining" if replica.record.draining else _worst(states)
 
 
 def _group_state(group: ObservedGroup) -> str:

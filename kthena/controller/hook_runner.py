@@ -8,8 +8,10 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from kthena.controller.caches import Caches, NotSynced, ServingKey
@@ -20,7 +22,21 @@ from kthena.state.snapshot import CallId, Outcome, Outcomes
 log = logging.getLogger(__name__)
 
 SLOTS = 8
+# Calls with a deadline of their own mostly wait, and a rollout may drain many pods at once.
+SLOTS_WITH_DEADLINE = 64
 DEFAULT_TIMEOUT_SECONDS = 60.0
+_Lane = tuple[ServingKey, str]
+"""A ModelServing and a plugin."""
+
+
+@dataclass
+class _Running:
+    calls: dict[CallId, str] = field(default_factory=dict)
+    """Each with its hook."""
+    in_time: dict[CallId, str] = field(default_factory=dict)
+    """Those of them that have not run out of time."""
+    backlog: deque[HookCall] = field(default_factory=deque)
+    """Best-effort calls, of which the first is running."""
 
 
 class HookRunner:
@@ -28,33 +44,75 @@ class HookRunner:
         self, caches: Caches, enqueue: Callable[[ServingKey], None], timeout: float = DEFAULT_TIMEOUT_SECONDS
     ) -> None:
         self._caches, self._enqueue, self._timeout = caches, enqueue, timeout
-        self._running: dict[tuple[ServingKey, str], set[CallId]] = {}
+        self._running: dict[_Lane, _Running] = {}
 
     def start(self, key: ServingKey, outcomes: Outcomes, calls: Sequence[HookCall]) -> None:
         """Starts those that have a free slot. Each ending asks for a new plan, which offers the rest again."""
         # First tries before retries, so that a few failing pods cannot keep the others waiting.
         for wanted in sorted(calls, key=lambda each: each.id in outcomes.hooks):
-            running = self._running.setdefault((key, wanted.call.instance.name), set())
-            if len(running) < SLOTS and wanted.id not in running:
-                running.add(wanted.id)
-                self._launch(key, outcomes, wanted)
+            running, hook = self._running.setdefault((key, wanted.call.instance.name), _Running()), wanted.call.hook
+            slots = SLOTS_WITH_DEADLINE if wanted.deadline else SLOTS
+            if Counter(running.calls.values())[hook] >= slots or wanted.id in running.calls:
+                continue
+            # One plugin's hooks on one pod take turns, or a registration could overtake the removal before it.
+            if not any(about == wanted.id[0] and other != hook for (about, _), other in running.in_time.items()):
+                self._start_planned(key, outcomes, wanted)
 
-    def _launch(self, key: ServingKey, outcomes: Outcomes, wanted: HookCall) -> None:
-        loop, call, plugin = asyncio.get_running_loop(), wanted.call, wanted.call.instance.name
+    def _start_planned(self, key: ServingKey, outcomes: Outcomes, wanted: HookCall) -> None:
         failures = 1 + (outcomes.hooks[wanted.id].failures if wanted.id in outcomes.hooks else 0)
-        too_slow = str(HookError(plugin, call.hook, TimeoutError(f"no answer within {self._timeout:g} s")))
 
         def note(value: Any, error: str | None) -> None:
             outcomes.hooks[wanted.id] = Outcome(time.time(), value, error, failures if error else 0)
             self._enqueue(key)
 
+        self._launch(key, wanted, note, logs=failures == 1)
+
+    def offer(self, key: ServingKey, calls: Iterable[HookCall], *, backlog: int | None = None) -> None:
+        """Tries each call once, one after another for each plugin. Those beyond the `backlog` are dropped."""
+        for wanted in calls:
+            running = self._running.setdefault((key, wanted.call.instance.name), _Running())
+            if backlog is None or len(running.backlog) < backlog:
+                running.backlog.append(wanted)
+                if len(running.backlog) == 1:
+                    self._start_offered(key, running)
+
+    def _start_offered(self, key: ServingKey, running: _Running) -> None:
+        # Its id is made unique, since earlier calls may be hanging.
+        wanted = running.backlog[0]
+        wanted = running.backlog[0] = wanted._replace(id=(wanted.id[0], f"offer {time.monotonic_ns()}"))
+        if Counter(running.calls.values())[wanted.call.hook] >= SLOTS:
+            running.backlog.clear()
+            return
+
+        def go_on(*_: object) -> None:
+            if running.backlog and running.backlog[0] is wanted:
+                running.backlog.popleft()
+                if running.backlog:
+                    self._start_offered(key, running)
+
+        self._launch(key, wanted, go_on, logs=True)
+
+    def _launch(
+        self, key: ServingKey, wanted: HookCall, note: Callable[[Any, str | None], None], *, logs: bool
+    ) -> None:
+        """`note` is called when the time is up, and when the call ends."""
+        loop, call, lane = asyncio.get_running_loop(), wanted.call, (key, wanted.call.instance.name)
+        running, limit = self._running[lane], self._timeout
+        if wanted.deadline is not None:
+            limit = max(0.0, wanted.deadline - time.time())
+        too_slow = TimeoutError("no answer by its deadline" if wanted.deadline else f"no answer within {limit:g} s")
+
+        def time_out() -> None:
+            del running.in_time[wanted.id]
+            note(None, str(HookError(lane[1], call.hook, too_slow)))
+
         def finish(value: Any, error: str | None) -> None:
             timer.cancel()
-            running = self._running[key, plugin]
-            running.discard(wanted.id)
-            if not running:
-                del self._running[key, plugin]
+            del running.calls[wanted.id]
+            running.in_time.pop(wanted.id, None)
             note(value, error)
+            if not (running.calls or running.backlog):
+                del self._running[lane]
 
         def on_loop(function: Callable[..., object], *arguments: object) -> None:
             # The loop is closed if the controller has stopped meanwhile.
@@ -64,26 +122,28 @@ class HookRunner:
         def work() -> None:
             value, error = None, None
             try:
-                value = call.run(lambda result: asyncio.run(self._awaited(result)))
+                value = call.run(lambda result: asyncio.run(_within(limit, result, too_slow)))
             except HookError as failure:
-                if failures == 1:
+                if logs:
                     log.warning("%s/%s: %s: %s", *key, wanted.subject, failure.for_log())
                 error = str(failure)
             except NotSynced as missing:
                 on_loop(self._caches.start, missing.watch)
-                error = f"plugin {plugin!r} waits for the list of {missing.watch.kind.resource}"
+                error = f"plugin {lane[1]!r} waits for the list of {missing.watch.kind.resource}"
             except asyncio.CancelledError as failure:
-                error = str(HookError(plugin, call.hook, failure))
+                error = str(HookError(lane[1], call.hook, failure))
             on_loop(finish, value, error)
 
-        timer = loop.call_later(self._timeout, note, None, too_slow)
-        threading.Thread(target=work, name=f"{plugin}.{call.hook}", daemon=True).start()
+        running.calls[wanted.id] = running.in_time[wanted.id] = call.hook
+        timer = loop.call_later(limit, time_out)
+        threading.Thread(target=work, name=f"{lane[1]}.{call.hook}", daemon=True).start()
 
-    async def _awaited(self, result: Awaitable[Any]) -> Any:
-        try:
-            async with asyncio.timeout(self._timeout) as limit:
-                return await result
-        except TimeoutError:
-            if limit.expired():
-                raise TimeoutError(f"no answer within {self._timeout:g} s") from None
-            raise
+
+async def _within(seconds: float, result: Awaitable[Any], too_slow: TimeoutError) -> Any:
+    try:
+        async with asyncio.timeout(seconds) as limit:
+            return await result
+    except TimeoutError:
+        if limit.expired():
+            raise too_slow from None
+        raise

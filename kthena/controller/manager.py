@@ -132,7 +132,7 @@ def describe_next_plan(snapshot: Snapshot, cache: Cache) -> list[str]:
     except (NewerRecordError, UnreadableError) as error:
         return [f"warning: {error}"]
     lines = [f"would {write}" for write in made.writes]
-    lines += [f"would call {call.hook} of {call.instance.name} for {about}" for _, about, call in made.effects.calls]
+    lines += [f"would call {call.hook} of {call.instance.name} for {about}" for _, about, call, _ in made.effects.calls]
     if report := status_after(made):
         lines += ["would update the status"] * status_differs(snapshot.serving, report.status)
         lines += [f"warning: {each.reason}: {each.message}" for each in report.warnings]

@@ -16,6 +16,7 @@ from kthena.controller.dry_runs import DryRunner
 from kthena.controller.executor import Executor, Traffic
 from kthena.controller.expectations import Expectations
 from kthena.controller.hook_runner import HookRunner
+from kthena.controller.notifier import Notifier
 from kthena.controller.status_writes import status_can_wait, status_differs
 from kthena.controller.world import CachedWorld
 from kthena.k8s.kinds import CONTROLLER_REVISION, POD
@@ -26,6 +27,7 @@ from kthena.plan.status.conditions import stalled_status
 from kthena.plan.status.report import Report
 from kthena.plugins.cluster import UnreadableError
 from kthena.plugins.registry import Registry
+from kthena.plugins.results import Event
 from kthena.state.pods import Trouble
 from kthena.state.record_format import NewerRecordError
 from kthena.state.snapshot import Outcome, Outcomes, Snapshot
@@ -47,6 +49,7 @@ class Tracked:
     outcomes: Outcomes
     expectations: Expectations
     dry_runner: DryRunner
+    notifier: Notifier
     written: Object | None = None
     """The object as our last status write left it, which may be ahead of the cache."""
     status_due: float | None = None
@@ -66,6 +69,8 @@ class Reconciler:
     clock: Callable[[], float] = time.time
     traffic: Traffic = field(default_factory=Traffic)
     tracked: dict[ServingKey, Tracked] = field(default_factory=dict)
+    _deleted: dict[ServingKey, list[Notifier]] = field(default_factory=dict)
+    """Of ModelServings that are gone, while their pods are going."""
 
     async def reconcile(self, key: ServingKey) -> Result:
         while True:
@@ -82,8 +87,8 @@ class Reconciler:
     async def _reconcile(self, key: ServingKey) -> Result:
         serving = self.serving(key)
         await self._sweep(key, serving)
+        self._forget_if_deleted(key, serving)
         if serving is None:
-            self.tracked.pop(key, None)
             self.caches.set_reads(key, frozenset())
             return Result()
         tracked = self.track(key, serving)
@@ -91,6 +96,14 @@ class Reconciler:
         if not tracked.expectations.caught_up():
             return Result(None, _RECHECK_SECONDS)
         return await self._pass(key, tracked)
+
+    def _forget_if_deleted(self, key: ServingKey, serving: Object | None) -> None:
+        if key in self.tracked and (serving is None or serving["metadata"]["uid"] != self.tracked[key].uid):
+            self._deleted.setdefault(key, []).append(self.tracked.pop(key).notifier)
+        if key in self._deleted:
+            self._deleted[key] = [each for each in self._deleted[key] if each.follow_deletion(self.caches)]
+            if not self._deleted[key]:
+                del self._deleted[key]
 
     def serving(self, key: ServingKey) -> Object | None:
         view = self.caches.store(self.caches.watch_for(MODEL_SERVING, key[0], owned=False)).get(*key)
@@ -112,7 +125,8 @@ class Reconciler:
             world = CachedWorld(self.caches, key, uid, self.controller_namespace)
             outcomes, expectations = Outcomes(), Expectations(self.caches, key[0])
             dry_runner = DryRunner(self.client, key[0], outcomes)
-            self.tracked[key] = Tracked(uid, world, Cache(self.registry), outcomes, expectations, dry_runner)
+            notifier = Notifier(key, uid, self.recorder, self.hooks)
+            self.tracked[key] = Tracked(uid, world, Cache(self.registry), outcomes, expectations, dry_runner, notifier)
         return self.tracked[key]
 
     async def _pass(self, key: ServingKey, tracked: Tracked) -> Result:
@@ -135,6 +149,8 @@ class Reconciler:
         executor = Executor(self.client, tracked.expectations, outcomes, serving, self.traffic)
         if not await self._confirm_lost(key, effects.presumed_lost, executor):
             return Result(failed=True)
+        if made.findings is not None:
+            tracked.notifier.listeners, tracked.notifier.roster = made.listeners, made.roster
         self.hooks.start(key, outcomes, effects.calls)
         if recorded := await executor.in_order(made.memory):
             await self._carry_out(key, serving, made, executor)
@@ -157,11 +173,11 @@ class Reconciler:
         tracked.rebuilds.update(effects.rebuilds)
         for decision in effects.decisions if log.isEnabledFor(logging.DEBUG) else ():
             log.debug("%s/%s: %s", *key, decision)
-        await asyncio.gather(*(self.recorder.emit_now(serving, *event) for event in effects.evidence))
+        await asyncio.gather(*(tracked.notifier.emit_now(serving, event) for event in effects.evidence))
         for step in filter(None, made.steps):
             await executor.together(step)
         for event in effects.events:
-            self.recorder.emit(serving, *event)
+            tracked.notifier.emit(serving, event)
 
     def _note_revision_writes(self, outcomes: Outcomes, made: Plan, executor: Executor) -> bool:
         """Says whether one was refused."""
@@ -182,7 +198,7 @@ class Reconciler:
         for warning in report.warnings:
             # The message stays on the object: the API server's refusals can quote env values.
             log.warning("%s/%s: %s; `kthena status` has the cause", *key, warning.reason)
-            self.recorder.emit(serving, *warning)
+            tracked.notifier.emit(serving, warning)
         due, tracked.status_due = tracked.status_due or now + _MERGE_STATUS_SECONDS, None
         if self.clock() < due and status_can_wait(serving, report.status, another_pass_follows=another_pass_follows):
             tracked.status_due = due
@@ -199,7 +215,7 @@ class Reconciler:
             "%s/%s: %s", *(serving["metadata"][key] for key in ("namespace", "name")), trouble, exc_info=not expected
         )
         if await self._write_status(serving, tracked, stalled_status(serving, trouble, self.clock())):
-            self.recorder.emit(serving, "Warning", *trouble)
+            tracked.notifier.emit(serving, Event("Warning", *trouble))
         return Result(failed=True)
 
     def _log_crashes(self, key: ServingKey, tracked: Tracked, made: Plan) -> None:

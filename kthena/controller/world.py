@@ -32,7 +32,7 @@ class CachedWorld:
         else:
             # Copied in one step, since a ready hook may be reading from another thread.
             views = list(store.indexed(self._key if read.owned else read.namespace or "").values())
-        return [view.body for view in views if not read.owned or view.owner_uid == self._uid]
+        return [view.body for view in views if not read.owned or read.derived or view.owner_uid == self._uid]
 
     def schema(self, read: Read) -> Object | None:
         if self._readable(read).state is State.ABSENT:

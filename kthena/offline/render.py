@@ -74,10 +74,10 @@ def check_fully(manifest: Object, registry: Registry, outside: Source) -> list[P
 
 
 def rendered_objects(simulator: Simulator) -> list[Object]:
-    """The revision, then the companions, then the pods. The controller's record is left out."""
-    record = (CONFIG_MAP, names.record_name(simulator.serving["metadata"]["name"]))
+    """The revision, then the companions, then the pods. The controller's own ConfigMaps are left out."""
+    serving = simulator.serving["metadata"]["name"]
     keys = sorted(
-        (key for key in simulator.created if key != record),
+        (key for key in simulator.created if not (key[0] == CONFIG_MAP and names.is_own_config_map(serving, key[1]))),
         key=lambda key: (key[0] != CONTROLLER_REVISION, key[0] == POD),
     )
     return [simulator.created[key] for key in keys]

@@ -12,12 +12,13 @@ from kthena.api.problems import UserError
 from kthena.k8s.kinds import CONFIG_MAP, POD, Kind
 from kthena.k8s.objects import Object, clone, merge_patch
 from kthena.k8s.times import format_time
-from kthena.plan.actions import Event, Write
+from kthena.plan.actions import Write
 from kthena.plan.assess import Assessment, assess
 from kthena.plan.cache import Cache
 from kthena.plan.planner import Plan, plan, status_after
 from kthena.plugins.cluster import Read, Source, StaticSource
 from kthena.plugins.registry import Registry
+from kthena.plugins.results import Event
 from kthena.plugins.steering import Check
 from kthena.state.objects import Holdings, ObjectView, view_object
 from kthena.state.pods import PodView, view_pod
@@ -172,9 +173,11 @@ class Simulator:
     def _start_companions(self) -> bool:
         """Gives each companion that has no status the one that a plugin simulates for it, if any."""
         chain, started = self.assess().ctx.live.chain, False
-        record = CONFIG_MAP, names.record_name(self.serving["metadata"]["name"])
+        serving = self.serving["metadata"]["name"]
         for kind in sorted(chain.simulated_kinds, key=repr):
-            for body in [view.body for view in self.world.children(kind).values() if (kind, view.name) != record]:
+            for body in [view.body for view in self.world.children(kind).values()]:
+                if kind == CONFIG_MAP and names.is_own_config_map(serving, body["metadata"]["name"]):
+                    continue
                 if "status" not in body and (status := chain.simulate_status(kind, body)) is not None:
                     self._put(kind, body | {"status": status})
                     started = True

@@ -9,6 +9,7 @@ from kthena.k8s.kinds import Kind
 from kthena.k8s.objects import Object
 from kthena.plugins.calls import BlockingCall
 from kthena.plugins.instance import HookError
+from kthena.plugins.results import Event
 from kthena.render.companions import Companion, Key
 from kthena.state.observed_units import ReplicaId
 from kthena.state.pods import Trouble
@@ -21,8 +22,10 @@ MAX_CREATES = 500
 class Action(StrEnum):
     CREATE = "create"
     KEEP = "keep"
-    """It was draining or a surge, and becomes an ordinary unit again."""
+    """It was a surge, and becomes an ordinary unit."""
     DRAIN = "drain"
+    RESUME = "resume"
+    """It was draining, and goes back into traffic."""
     REPLACE = "replace"
     """It comes back on the update revision."""
     REBUILD = "rebuild"
@@ -40,6 +43,8 @@ class Decision(NamedTuple):
     revision: str = ""
     """What to create it from."""
     surge: bool = False
+    planned: bool = True
+    """It follows from the spec, not from a failure."""
 
     def __str__(self) -> str:
         replica = f", {self.replica[0]}-{self.replica[1]}" if self.replica else ""
@@ -69,18 +74,14 @@ class Write:
         return f"{self.verb} {self.kind.kind} {self.name}"
 
 
-class Event(NamedTuple):
-    type: Literal["Normal", "Warning"]
-    reason: str
-    message: str
-
-
 class HookCall(NamedTuple):
     """Its outcome comes back in a later snapshot, under its id."""
 
     id: CallId
     subject: str
     call: BlockingCall
+    deadline: float | None = None
+    """Takes the place of the usual time limit."""
 
 
 class DryRun(NamedTuple):

@@ -1,6 +1,7 @@
-"""Turns what scaling or a strategy proposes into decisions. Only here are budgets, the partition and drains applied.
+"""Turns what scaling or a strategy proposes into decisions. Only here are budgets and the partition applied.
 
-It is the same for the groups and for one role's replicas in a group.
+It is the same for the groups and for one role's replicas in a group. A draining unit is decided on again in each plan,
+as if it still served, and ahead of those that do. So it counts against the budget, and is taken back if another fails.
 """
 
 from collections.abc import Collection, Sequence
@@ -9,8 +10,7 @@ from itertools import islice
 from typing import Generic
 
 from kthena.api.budget import Budget
-from kthena.plan.actions import Action, Decision, Effects
-from kthena.plan.transitions import drained_since
+from kthena.plan.actions import Action, Decision
 from kthena.plan.units import Fleet, U, Unit
 from kthena.state.record import Teardown
 
@@ -19,7 +19,7 @@ from kthena.state.record import Teardown
 class Proposal(Generic[U]):
     reason: str
     keep: Sequence[U] = ()
-    """Surge or draining units to keep as ordinary ones."""
+    """Surge units to keep as ordinary ones."""
     create: Sequence[tuple[int, str]] = ()
     """Ordinals, each with its revision."""
     remove: Sequence[U] = ()
@@ -32,20 +32,15 @@ class Proposal(Generic[U]):
     """The revision for extra units, up to `maxSurge`, while there is something to replace."""
     retires_surge: bool = False
     """Surge units go once they are not needed, or `maxSurge` has no room for them."""
-    drain_seconds: float = 0
 
 
-def admit(fleet: Fleet[U], proposal: Proposal[U], effects: Effects) -> list[Decision]:
+def admit(fleet: Fleet[U], proposal: Proposal[U]) -> list[Decision]:
     def decision(action: Action, ordinal: int, reason: str, revision: str = "", surge: bool = False) -> Decision:
         group, replica = (fleet.role_in[0], (fleet.role_in[1], ordinal)) if fleet.role_in else (ordinal, None)
         return Decision(action, group, replica, reason, revision, surge)
 
     def stops(action: Action, units: Sequence[U], reason: str) -> list[Decision]:
-        drains = (_must_drain(unit, proposal.drain_seconds, effects) for unit in units)
-        return [
-            decision(Action.DRAIN if drain else action, unit.ordinal, reason)
-            for unit, drain in zip(units, drains, strict=True)
-        ]
+        return [decision(action, unit.ordinal, reason) for unit in units]
 
     budget, reason = fleet.budget, proposal.reason
     staying = _without(fleet.staying, proposal.remove)
@@ -77,13 +72,6 @@ def _without(units: Sequence[U], others: Sequence[U]) -> Sequence[U]:
     return [unit for unit in units if unit not in left_out] if left_out else units
 
 
-def _must_drain(unit: Unit, seconds: float, effects: Effects) -> bool:
-    if seconds <= 0 or unit.teardown or not (unit.in_traffic or unit.draining):
-        return False
-    since = drained_since(unit, effects.now)
-    return since is None or effects.waits_until(since + seconds)
-
-
 def _surge_to_retire(fleet: Fleet[U], staying: Sequence[U], kept: Sequence[U]) -> list[U]:
     """They do not wait for the last replacement to be ready, which may need the very nodes that they hold."""
     surge = _without([unit for unit in staying if unit.surge], kept)
@@ -92,7 +80,7 @@ def _surge_to_retire(fleet: Fleet[U], staying: Sequence[U], kept: Sequence[U]) -
     is_rolling = replaceable(fleet, [unit for unit in staying if unit.outdated and not unit.surge])
     excess = len(surge) - (fleet.budget.max_surge if is_rolling else 0)
     spare, retired = _Spare(staying, fleet.budget), []
-    for unit in sorted(surge, key=lambda unit: (unit.ready, unit.available, -unit.ordinal))[: max(0, excess)]:
+    for unit in sorted(surge, key=lambda u: (u.ready, not u.draining, u.available, -u.ordinal))[: max(0, excess)]:
         if not unit.ready or spare.covers(unit):
             spare.spend(unit)
             retired.append(unit)
@@ -120,8 +108,7 @@ def next_to_replace(
     slots = len(staying) + starting - budget.min_available - unproven
     awaiting_hooks = sum(unit.ready and not unit.can_serve for unit in candidates)
     spare, chosen = _Spare(staying, budget), []
-    order = sorted(candidates, key=lambda u: (u.ready, u.can_serve, u.available, not u.broken, -u.ordinal))
-    for unit in order:
+    for unit in sorted(candidates, key=_cheapest_first):
         if unit.can_serve:
             allowed = spare.covers(unit) and (unit.available or slots > 0)
         elif unit.ready:
@@ -138,20 +125,22 @@ def next_to_replace(
     return chosen
 
 
+def _cheapest_first(unit: Unit) -> tuple[int, ...]:
+    health = (unit.can_serve, unit.available, not unit.broken)
+    return unit.ready, not unit.draining, not unit.has_drain, *health, -unit.ordinal
+
+
 class _Spare:
     """How many units there are above the budget's floor, both of those that are available and of those that serve."""
 
     def __init__(self, units: Sequence[Unit], budget: Budget) -> None:
-        up = [unit for unit in units if unit.can_serve and not unit.draining]
+        up = [unit for unit in units if unit.can_serve]
         self.serving = len(up) - budget.min_available
         self.available = sum(unit.available for unit in up) - budget.min_available
 
     def covers(self, unit: Unit) -> bool:
-        if unit.draining:
-            return True
         return self.available >= 1 if unit.available else self.serving >= unit.can_serve
 
     def spend(self, unit: Unit) -> None:
-        if not unit.draining:
-            self.serving -= unit.can_serve
-            self.available -= unit.available
+        self.serving -= unit.can_serve
+        self.available -= unit.available

@@ -11,6 +11,7 @@ from kthena.k8s.objects import Object
 from kthena.plan.cache import CacheSession
 from kthena.plan.revisions import Revisions
 from kthena.plan.update_revision import Target
+from kthena.plugins.chain import Chain
 from kthena.render.live_spec import LiveSpec
 from kthena.state.objects import Holdings
 from kthena.state.pods import Trouble
@@ -97,10 +98,16 @@ class PlanContext:
 
     @cached_property
     def routed(self) -> bool:
-        """Entry pods in traffic carry the serving labels."""
+        """Pods in traffic carry the serving labels."""
         if self.valid and not self.stopped:
             return any(plugin.routes_traffic for plugin in self.live.chain.plugins.values())
         return self.record.routed
+
+    @cached_property
+    def chain(self) -> Chain:
+        """The last valid chain."""
+        blueprint = self.revisions.blueprint(self.update)
+        return blueprint.chain if blueprint else self.live.chain
 
     def role_budget(self, role: str, desired: int) -> Budget:
         return self.rules.role_budgets.get(role) or Budget(desired, 1, 0, 0)

@@ -8,6 +8,7 @@ from kthena.plan.actions import Action, Decision, Effects
 from kthena.plan.assess import Assessment
 from kthena.plan.budgets import Proposal, admit
 from kthena.plan.context import PlanContext
+from kthena.plan.drain import drain
 from kthena.plan.existing_companions import find_children
 from kthena.plan.health import is_due_for_restart
 from kthena.plan.recovery import recover
@@ -35,7 +36,8 @@ def decide(assessment: Assessment) -> Decided:
         if ctx.may_roll:
             groups = _move(ctx, groups, course.strategy.roll_groups(ctx, groups), effects)
     groups = _within_groups(ctx, course.strategy, groups, effects)
-    return Decided(groups, course, scaling.parked(ctx, found, groups), effects)
+    parked = scaling.parked(ctx, found, groups)
+    return Decided(drain(ctx, found, groups, course.drain_seconds, effects), course, parked, effects)
 
 
 def _carry_on(ctx: PlanContext, groups: Fleet[Group], effects: Effects) -> Fleet[Group]:
@@ -51,7 +53,7 @@ def _carry_on(ctx: PlanContext, groups: Fleet[Group], effects: Effects) -> Fleet
 
 
 def _move(ctx: PlanContext, groups: Fleet[Group], proposal: Proposal[Group], effects: Effects) -> Fleet[Group]:
-    decisions = admit(groups, proposal, effects)
+    decisions = admit(groups, proposal)
     if decisions and ctx.restart_times:
         units = {group.ordinal: group for group in groups.units}
         decisions = [part for each in decisions for part in _sparing_roles(ctx, units.get(each.group), each)]
@@ -79,7 +81,7 @@ def _within_groups(ctx: PlanContext, strategy: Strategy, groups: Fleet[Group], e
         if ctx.valid:
             group = _move_replicas(ctx, group, _scaled_roles(ctx, group, own), own)
         if ctx.may_roll and any(replica.outdated or replica.surge for replica in group.replicas):
-            rolled = [each for role in group.roles.values() for each in admit(role, strategy.roll_role(ctx, role), own)]
+            rolled = [each for role in group.roles.values() for each in admit(role, strategy.roll_role(ctx, role))]
             group = _move_replicas(ctx, group, rolled, own)
         # Last, so that a failing unit which is due for an update is not first rebuilt as it was.
         return recover(ctx, group, own), own
@@ -89,7 +91,7 @@ def _within_groups(ctx: PlanContext, strategy: Strategy, groups: Fleet[Group], e
 
 def _scaled_roles(ctx: PlanContext, group: Group, effects: Effects) -> list[Decision]:
     proposals = ((replicas, scaling.scale_role(ctx, group, role, effects)) for role, replicas in group.roles.items())
-    return [each for replicas, proposal in proposals if proposal for each in admit(replicas, proposal, effects)]
+    return [each for replicas, proposal in proposals if proposal for each in admit(replicas, proposal)]
 
 
 def _move_replicas(ctx: PlanContext, group: Group, decisions: Sequence[Decision], effects: Effects) -> Group:

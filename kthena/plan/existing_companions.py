@@ -31,12 +31,12 @@ def find_children(ctx: PlanContext, revisions: Iterable[str]) -> Children:
     for kind in kinds:
         inputs[kind] = ctx.cache.version(Read(kind, owned=True, schema=True))
         try:
-            # The revisions and the record are ours, and no plugin's.
+            # The revisions are ours, and no plugin's.
             found = ctx.snapshot.world.children(kind) if kind != CONTROLLER_REVISION else {}
         except UnreadableError as error:
             unreadable[kind] = str(error)
             continue
         if kind == CONFIG_MAP:
-            found = {name: view for name, view in found.items() if name != names.record_name(ctx.serving.name)}
+            found = {name: view for name, view in found.items() if not names.is_own_config_map(ctx.serving.name, name)}
         by_kind[kind] = found
     return Children(by_kind, unreadable, inputs)

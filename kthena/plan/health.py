@@ -16,6 +16,7 @@ _MAX_UNSEEN_WORKERS = 1024
 def assess_group(ctx: PlanContext, observed: ObservedGroup) -> Group:
     record = observed.record
     standing = record.teardown is None
+    stays = standing and not record.draining
     replicas = [_assess_replica(ctx, each, group_stands=standing) for each in observed.replicas]
     if (records := tuple((each.ordinal, each.record) for each in replicas)) != record.replicas:
         observed = observed._replace(record=record._replace(replicas=records))
@@ -40,10 +41,11 @@ def assess_group(ctx: PlanContext, observed: ObservedGroup) -> Group:
         teardown=record.teardown,
         leaving=record.teardown is Teardown.REMOVE,
         draining=record.draining,
-        drained_at=record.drained_at,
+        has_drain=record.draining or any(each.draining for each in replicas),
         in_traffic=any(each.in_traffic for each in replicas),
         ready=standing and not unready,
         can_serve=standing and all(any(each.available for each in fleet.units) for fleet in needed),
+        serving=stays and all(any(each.serving for each in fleet.units) for fleet in needed),
         available=standing
         and all(sum(each.available for each in fleet.units) >= fleet.budget.desired for fleet in needed),
         broken=any(each.broken for fleet in unready for each in fleet.units),
@@ -55,6 +57,7 @@ def assess_group(ctx: PlanContext, observed: ObservedGroup) -> Group:
         revisions=frozenset((record.revision, *(each.revision for each in replicas), *labelled)),
         available_roles=tuple(each.role for each in up if each.available),
         causes=tuple(cause for each in up for cause in each.causes),
+        joining=ctx.routed and stays and any(each.serving and not each.in_traffic for each in replicas),
         unmade=sum(len(each.missing) for each in replicas if standing and not each.record.whole),
         updating=any(each.teardown is Teardown.UPDATE for each in replicas),
         replica_states={each.id: _upstream_state(each, group_stands=standing) for each in replicas},
@@ -115,10 +118,11 @@ def _assess_replica(ctx: PlanContext, observed: ObservedReplica, *, group_stands
         teardown=record.teardown,
         leaving=record.teardown is Teardown.REMOVE,
         draining=record.draining,
-        drained_at=record.drained_at,
+        has_drain=record.draining,
         in_traffic=any(pod.serving is not None for pod in pods.values()),
         ready=ready,
         can_serve=available,
+        serving=available and not record.draining,
         available=available,
         broken=bool(causes),
         comparison=comparison,

@@ -25,10 +25,11 @@ class Phase(Enum):
 class Trigger(Enum):
     DRAIN = auto()
     STOP = auto()
-    KEEP = auto()
+    RESUME = auto()
     UNTOUCHED = auto()
     """A new plan finds all its pods still running. The controller may have stopped right after recording the
     decision, and what the budget allowed then it may not allow now."""
+    UNTOUCHED_AFTER_DRAIN = auto()
     EMPTY = auto()
     """Its last pod and companion are gone."""
 
@@ -38,11 +39,12 @@ TRANSITIONS = {
     (Phase.SERVING, Trigger.DRAIN): Phase.DRAINING,
     (Phase.SERVING, Trigger.STOP): Phase.STOPPING,
     (Phase.DRAINING, Trigger.DRAIN): Phase.DRAINING,
-    (Phase.DRAINING, Trigger.KEEP): Phase.SERVING,
+    (Phase.DRAINING, Trigger.RESUME): Phase.SERVING,
     (Phase.DRAINING, Trigger.STOP): Phase.STOPPING,
     # With a new reason, as when a unit that is being rebuilt is scaled away.
     (Phase.STOPPING, Trigger.STOP): Phase.STOPPING,
     (Phase.STOPPING, Trigger.UNTOUCHED): Phase.SERVING,
+    (Phase.STOPPING, Trigger.UNTOUCHED_AFTER_DRAIN): Phase.DRAINING,
     (Phase.STOPPING, Trigger.EMPTY): Phase.GONE,
 }
 
@@ -52,7 +54,7 @@ def next_phase(record: GroupRecord | ReplicaRecord, trigger: Trigger) -> Phase |
     return TRANSITIONS.get((now, trigger))
 
 
-def after(record: R, trigger: Trigger, *, why: Teardown | None = None, drained_at: float | None = None) -> R:
+def after(record: R, trigger: Trigger, *, why: Teardown | None = None) -> R:
     """The record in its next phase. That of a unit which is gone is ready for its successor."""
     phase = next_phase(record, trigger)
     if phase is None:
@@ -60,5 +62,7 @@ def after(record: R, trigger: Trigger, *, why: Teardown | None = None, drained_a
     return record._replace(
         teardown=why if phase is Phase.STOPPING else None,
         draining=phase is Phase.DRAINING,
-        drained_at=drained_at if phase is Phase.DRAINING else None,
+        # A stop keeps the drain's clock, in case it is withdrawn.
+        drained_at=record.drained_at if phase in (Phase.DRAINING, Phase.STOPPING) else None,
+        held_since=record.held_since if phase is Phase.DRAINING else None,
     )

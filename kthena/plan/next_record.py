@@ -1,15 +1,13 @@
 """The record as a plan leaves it, and the write that stores it."""
 
 from kthena.api import names
-from kthena.api.names import Label
-from kthena.k8s.kinds import CONFIG_MAP, Kind
-from kthena.k8s.objects import Object
+from kthena.k8s.kinds import Kind
 from kthena.plan.actions import Write
 from kthena.plan.assess import RECORD_TEXT
 from kthena.plan.context import PlanContext
+from kthena.plan.own_config_maps import store
 from kthena.plan.status.findings import Findings
 from kthena.plan.units import revisions_in_use
-from kthena.render.blueprint import owner_reference
 from kthena.state.record import Record, annotations_digest
 from kthena.state.record_format import DATA_KEY, encode
 
@@ -44,13 +42,6 @@ def record_writes(ctx: PlanContext, record: Record, *, force: bool) -> list[Writ
     # A spec that was never valid has nothing to remember, and perhaps a name that no child can carry.
     if not force and (record == ctx.record or not (record.update or record.groups)):
         return []
-    serving, data = ctx.serving, {DATA_KEY: encode(record)}
-    ctx.cache.value(RECORD_TEXT, data[DATA_KEY], lambda _: record)
-    name = names.record_name(serving.name)
-    if stored := ctx.snapshot.world.children(CONFIG_MAP).get(name):
-        # The body has the resourceVersion that we read, so a controller that has missed a write cannot act.
-        return [Write("update", CONFIG_MAP, name, stored.body | {"data": data}, stored.uid)]
-    metadata: Object = {"name": name, "namespace": serving.namespace, "labels": {Label.NAME: serving.name}}
-    metadata["ownerReferences"] = [owner_reference(serving)]
-    body = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}
-    return [Write("create", CONFIG_MAP, name, body)]
+    text = encode(record)
+    ctx.cache.value(RECORD_TEXT, text, lambda _: record)
+    return [store(ctx, names.record_name(ctx.serving.name), {DATA_KEY: text})]

@@ -11,6 +11,7 @@ from kthena.plan.actions import DryRun, Effects, Write
 from kthena.plan.assess import assess, with_refusal
 from kthena.plan.cache import Cache
 from kthena.plan.decide import decide
+from kthena.plan.listeners import Listeners
 from kthena.plan.next_record import next_record, record_writes
 from kthena.plan.rollout.preflight import preflight
 from kthena.plan.status.events import groups_by_state, replica_events
@@ -20,6 +21,7 @@ from kthena.plan.sync.writes import sync
 from kthena.plan.update_revision import revision_writes
 from kthena.plugins.cluster import Read
 from kthena.state.pods import Trouble
+from kthena.state.roster import Listed
 from kthena.state.snapshot import ReplicaStates, Snapshot
 
 
@@ -39,6 +41,9 @@ class Plan:
     reads: frozenset[Read] = field(default=frozenset(), compare=False)
     """A change to any of these calls for a new plan."""
     findings: Findings | None = field(default=None, compare=False)
+    listeners: Listeners | None = field(default=None, compare=False)
+    roster: Mapping[str, Listed] = field(default_factory=dict)
+    """By uid, the pods that `on_pod_removed` has yet to hear of."""
 
     @property
     def writes(self) -> list[Write]:
@@ -83,8 +88,17 @@ def plan(snapshot: Snapshot, cache: Cache) -> Plan:
 
     announced = {group.ordinal: group.replica_states for group in groups.units}
     ctx.cache.close(announced.keys(), synced.recheck_from)
-    reads = frozenset(ctx.cache.reads)
-    return Plan(effects, None, memory, synced.steps, groups_by_state(groups), announced, reads, findings)
+    return Plan(
+        effects,
+        memory=memory,
+        steps=synced.steps,
+        groups=groups_by_state(groups),
+        announced=announced,
+        reads=frozenset(ctx.cache.reads),
+        findings=findings,
+        listeners=Listeners.of(ctx),
+        roster=synced.roster,
+    )
 
 
 def status_after(made: Plan, failures: Sequence[Trouble] = (), *, recorded: bool = True) -> Report | None:

@@ -8,6 +8,9 @@ from kthena.plan.units import Fleet, Group
 from kthena.plugins.cluster import Cluster, Read
 from kthena.plugins.contexts import ServingContext
 from kthena.state.pods import Trouble
+from kthena.state.snapshot import CallId
+
+MAX_RETRY_SECONDS = 60
 
 
 def serving_context(ctx: PlanContext, groups: Fleet[Group], cluster: Cluster | None = None) -> ServingContext:
@@ -33,11 +36,22 @@ def cluster_for_call(ctx: PlanContext) -> Cluster:
     return Cluster(ctx.snapshot.world, ctx.serving.namespace, {})
 
 
-def request_call(ctx: PlanContext, call: HookCall, effects: Effects, *, not_before: float) -> None:
+def has_passed(ctx: PlanContext, call: CallId, effects: Effects) -> bool:
+    """If so, its outcome is kept for the next plan."""
+    outcome = ctx.snapshot.outcomes.hooks.get(call)
+    if passed := outcome is not None and not outcome.error:
+        effects.awaited.append(call)
+    return passed
+
+
+def request_call(ctx: PlanContext, call: HookCall, effects: Effects, *, not_before: float | None = None) -> None:
+    """By default a call that has failed is tried again after a back-off."""
     effects.awaited.append(call.id)
     outcome = ctx.snapshot.outcomes.hooks.get(call.id)
     if outcome is not None and outcome.error:
         effects.troubles.append(Trouble("PluginFailed", f"{call.subject}: {outcome.error}"))
+    if not_before is None:
+        not_before = outcome.at + min(MAX_RETRY_SECONDS, 2.0 ** min(outcome.failures - 2, 16)) if outcome else 0
     if not effects.waits_until(not_before):
         # Stops the plan until these caches are filled, so that the hook is not interrupted halfway for one.
         for kind in call.call.instance.plugin.reads if call.call.instance.plugin else ():

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from math import ceil
 
 from kthena.api import names
-from kthena.plan.actions import Action, Decision, Effects, Event
+from kthena.plan.actions import Action, Decision, Effects
 from kthena.plan.context import PlanContext
 from kthena.plan.health import assess_group
 from kthena.plan.transitions import apply_to_group
 from kthena.plan.units import Group, Replica
+from kthena.plugins.results import Event
 from kthena.state.observed_units import ReplicaId
 from kthena.state.pods import RESTART_REPORT_SECONDS, PodView, evidence
 from kthena.state.record import Failures, ReplicaRecord
@@ -42,7 +43,7 @@ def recover(ctx: PlanContext, group: Group, effects: Effects) -> Group:
             continue
         what = "the pod" if policy == "None" else _describe(ctx, group, unit)
         if policy != "None" and _report_loss(ctx, group, replicas, what, effects):
-            decisions.append(Decision(Action.REBUILD, group.ordinal, unit, "a pod was lost"))
+            decisions.append(Decision(Action.REBUILD, group.ordinal, unit, "a pod was lost", planned=False))
         elif overdue := _overdue(ctx, replicas, effects):
             replica, record, pod = overdue
             blamed[replica] = record
@@ -51,7 +52,7 @@ def recover(ctx: PlanContext, group: Group, effects: Effects) -> Group:
             if policy == "None":
                 effects.dead_pods.append(pod.name)
             else:
-                decisions.append(Decision(Action.REBUILD, group.ordinal, unit, f"pod {pod.name} failed"))
+                decisions.append(Decision(Action.REBUILD, group.ordinal, unit, f"pod {pod.name} failed", planned=False))
     if blamed:
         group = assess_group(ctx, group.observed.with_replicas(blamed))
     effects.decisions += decisions

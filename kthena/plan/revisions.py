@@ -75,6 +75,12 @@ class Revisions:
         blueprint = self.blueprint(label)
         return blueprint is not None and role in blueprint.data.roles
 
+    def nearest(self, label: str, role: str) -> Blueprint | None:
+        """For a hook's context: that revision, or the update revision if that one cannot be read."""
+        return next(
+            (self.blueprint(each) for each in (label, self._target.update) if self.can_render(each, role)), None
+        )
+
     def _is_live(self, label: str) -> bool:
         return self._target.stands_for_spec and label == self._target.update
 

@@ -26,7 +26,7 @@ def scale_groups(ctx: PlanContext, groups: Fleet[Group], current: str, effects: 
         room -= max(1, _size(ctx, revision))
     return Proposal(
         "the number of groups",
-        keep=[*kept, *(group for group in groups.units if group.draining)],
+        keep=kept,
         create=created,
         remove=expendable_groups(ctx, groups, groups.regular, groups.budget.desired, effects),
         # While it may roll, that is the strategy's to say.
@@ -139,7 +139,7 @@ def _expendable(fleet: Fleet[U], units: Sequence[U], keep: int, cost: Callable[[
         return list(units[keep:])
 
     def rank(unit: U) -> tuple[int, ...]:
-        health = (not unit.draining, unit.ready, unit.can_serve, unit.available)
+        health = (unit.ready, not unit.draining, unit.can_serve, unit.available)
         return unit.ordinal in fleet.protected, *health, cost(unit), -unit.ordinal
 
     try:

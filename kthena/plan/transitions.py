@@ -8,12 +8,12 @@ from kthena.plan.actions import Action, Decision
 from kthena.plan.context import PlanContext
 from kthena.plan.health import assess_group
 from kthena.plan.lifecycle import Phase, R, Trigger, after, next_phase
-from kthena.plan.units import Fleet, Group, Replica, Unit
+from kthena.plan.units import Fleet, Group, Replica
 from kthena.revisions.equality import Comparison
 from kthena.state.observed_units import ObservedGroup, ReplicaId
 from kthena.state.record import Failures, GroupRecord, ReplicaRecord, Teardown
 
-_TEARDOWNS = {Action.REPLACE: Teardown.UPDATE, Action.REBUILD: Teardown.REBUILD, Action.REMOVE: Teardown.REMOVE}
+TEARDOWNS = {Action.REPLACE: Teardown.UPDATE, Action.REBUILD: Teardown.REBUILD, Action.REMOVE: Teardown.REMOVE}
 
 
 def apply(ctx: PlanContext, groups: Fleet[Group], decisions: Sequence[Decision]) -> Fleet[Group]:
@@ -40,36 +40,33 @@ def apply_to_group(ctx: PlanContext, group: Group, decisions: Sequence[Decision]
     changed: dict[ReplicaId, ReplicaRecord] = {}
     for decision in decisions:
         if (key := decision.replica) is None:
-            record = _decided(record, group, decision.action, ctx.now)
+            record = _decided(record, decision.action)
         elif decision.action is Action.CREATE:
             changed[key] = ReplicaRecord(key[0], decision.revision, surge=decision.surge)
         else:
-            changed[key] = _decided(changed.get(key, replicas[key].record), replicas[key], decision.action, ctx.now)
+            changed[key] = _decided(changed.get(key, replicas[key].record), decision.action)
     return assess_group(ctx, group.observed._replace(record=record).with_replicas(changed))
 
 
-def drained_since(unit: Unit, now: float) -> float | None:
-    """The clock starts when the serving label is seen to be off, not when we mean to take it off."""
-    return None if unit.in_traffic else unit.drained_at or now
-
-
-def _decided(record: R, unit: Unit, action: Action, now: float) -> R:
+def _decided(record: R, action: Action) -> R:
     if action is Action.KEEP:
-        return after(record, Trigger.KEEP)._replace(surge=False)
-    if action is Action.DRAIN:
-        return after(record, Trigger.DRAIN, drained_at=drained_since(unit, now))
-    return after(record, Trigger.STOP, why=_TEARDOWNS[action])
+        return record._replace(surge=False)
+    if action is Action.RESUME:
+        return after(record, Trigger.RESUME)
+    return after(record, Trigger.STOP, why=TEARDOWNS[action])
+
+
+def _withdrawn(record: R) -> R:
+    return after(record, Trigger.UNTOUCHED if record.drained_at is None else Trigger.UNTOUCHED_AFTER_DRAIN)
 
 
 def withdraw_untouched(ctx: PlanContext, group: Group) -> Group:
     """Takes back each teardown that has not touched a pod yet. It is decided again if it is still right."""
     observed = group.observed
-    replicas = {
-        each.id: after(each.record, Trigger.UNTOUCHED) for each in group.replicas if each.teardown and each.intact
-    }
+    replicas = {each.id: _withdrawn(each.record) for each in group.replicas if each.teardown and each.intact}
     members = [each for each in group.replicas if not each.leaving or each.intact] if group.teardown else []
     if members and all(each.intact for each in members):
-        observed = observed._replace(record=after(observed.record, Trigger.UNTOUCHED))
+        observed = observed._replace(record=_withdrawn(observed.record))
     return assess_group(ctx, observed.with_replicas(replicas)) if replicas or observed is not group.observed else group
 
 
@@ -134,4 +131,5 @@ def _afresh(replica: Replica, revision: str) -> ReplicaRecord:
     """The back-off goes on, unless the revision is another."""
     health = replica.record.health
     failures = Failures(health.rebuilds if revision == replica.revision else 0, unknown=health.unknown)
-    return after(replica.record, Trigger.EMPTY)._replace(revision=revision, whole=False, health=failures)
+    record = after(after(replica.record, Trigger.EMPTY), Trigger.RESUME)
+    return record._replace(revision=revision, whole=False, health=failures)

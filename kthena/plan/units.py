@@ -27,13 +27,16 @@ class Unit:
     leaving: bool
     """It is being removed for good."""
     draining: bool
-    drained_at: float | None
+    has_drain: bool
+    """It is draining, or one of its replicas is."""
     in_traffic: bool
     """One of its pods has the serving label."""
     ready: bool
     """A replica's pods are all Ready. A group has such a replica of every role that it needs."""
     can_serve: bool
-    """The same, with the ready hooks passed. It is serving unless it is draining."""
+    """The same, with the ready hooks passed."""
+    serving: bool
+    """The same, without what is draining."""
     available: bool
     """A replica can serve. A group has all the replicas that it should, and each can serve."""
     broken: bool
@@ -111,6 +114,8 @@ class Group(Unit):
     """The role of each available replica."""
     causes: Sequence[Trouble]
     """Of the failing pods in the replicas that are meant to be up."""
+    joining: bool
+    """A replica that serves has yet to get its serving label."""
     unmade: int
     """The pods that have yet to be created for the first time."""
     updating: bool
@@ -143,7 +148,7 @@ class Group(Unit):
                 size=sum(replica.size for replica in self.staying),
                 available=self.available,
                 can_serve=self.can_serve,
-                serving=self.can_serve and not self.draining,
+                serving=self.serving,
                 draining=self.draining and self.teardown is None,
                 terminating=self.teardown is not None,
                 leaving=self.leaving,

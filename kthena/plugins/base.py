@@ -67,6 +67,9 @@ class Plugin(ConfigModel):
 
     reads: ClassVar[tuple[Kind, ...]] = ()
     """Kinds of other people's objects that hooks read through `ctx.cluster`."""
+    derived: ClassVar[tuple[Kind, ...]] = ()
+    """Kinds that other controllers make from companions, with their labels, as EndpointSlices from a Service.
+    `ctx.cluster` shows those that carry the ModelServing's name label, and no others are cached."""
     writes: ClassVar[tuple[Kind, ...]] = ()
     """Kinds of the objects that hooks return. `ctx.cluster` shows the ModelServing's own objects of these kinds."""
     replaceable: ClassVar[tuple[Kind, ...]] = ()
@@ -74,7 +77,7 @@ class Plugin(ConfigModel):
     grants: ClassVar[tuple[Grant, ...]] = ()
     """Rights that its companions hand to others. The controller's own RBAC includes them."""
     routes_traffic: ClassVar[bool] = False
-    """Asks the core to keep `Label.SERVING` on the entry pods that should get requests."""
+    """Asks the core to keep `Label.SERVING` on the pods that should get requests, and to drain them."""
     listed_once: ClassVar[bool | str] = False
     """Refuses a second, different entry for this plugin. Here and below, text in place of `True` tells the user why."""
     takes_no_scope: ClassVar[bool | str] = False
@@ -90,6 +93,10 @@ class Plugin(ConfigModel):
     def settings(self) -> Any:
         """The operator's settings: an instance of this plugin's `Settings` class."""
         return self._settings if self._settings is not None else settings_model(type(self))()
+
+    def drain_limit(self) -> float:
+        """For how many seconds `on_pod_drain` may hold a pod, retries included. The operator can cap it."""
+        return 60
 
     # A name may be listed twice with equal config, and pluggy must still tell the two apart.
     def __eq__(self, other: object) -> bool:

@@ -25,7 +25,7 @@ from kthena.plugins.class_checks import WRAPPABLE_HOOKS
 from kthena.plugins.contexts import Context, GroupContext, Peers, PodContext, RoleContext, ServingContext
 from kthena.plugins.instance import HookError, PluginInstance
 from kthena.plugins.results import Condition, Gang, Pod
-from kthena.plugins.routing import Picker, Route
+from kthena.plugins.routing import Drain, Picker, Route
 from kthena.plugins.steering import Rollout, Step
 
 Check = Callable[[Any], Any]
@@ -154,6 +154,28 @@ class Chain:
                 earlier = sum(other.name == instance.name for _, other in hooks)
                 hooks.append((f"{instance.name}#{earlier + 1}" if earlier else instance.name, instance))
         return hooks
+
+    def drain_hooks(self, role: str, *, entry: bool) -> Answers[tuple[PluginInstance, float]]:
+        """The drain hooks of one kind of pod, each with its limit in seconds."""
+        answers: Answers[tuple[PluginInstance, float]] = Answers([], [])
+        for instance in self.implementing("on_pod_drain"):
+            if instance.plugin and instance.scope.covers(role, entry=entry):
+                limit = Plugin.drain_limit(instance.plugin)
+                try:
+                    with instance.guard("on_pod_drain"):
+                        limit = checks.seconds(instance.plugin.drain_limit())
+                except HookError as error:
+                    answers.errors.append(error)
+                answers.values.append((instance, min(limit, instance.installed.max_drain_seconds)))
+        return answers
+
+    def drain_traffic(self, ctx: ServingContext) -> Answers[Drain]:
+        """A plugin that routes traffic gets the default `Drain` unless it answers."""
+        answers = self._collect("drain_traffic", ctx, lambda _, result: checks.drain(result))
+        routes = (each for each in self._running if each.plugin and each.plugin.routes_traffic)
+        if answers.errors or not all(each.implements("drain_traffic") for each in routes):
+            answers.values.append(Drain())
+        return answers
 
     def on_pod_create(self, pod: Pod, ctx: PodContext) -> None:
         if not self.implementing("on_pod_create"):

@@ -14,7 +14,7 @@ from kthena.k8s.objects import Object, canonical, clone, without_nulls
 from kthena.plugins.contexts import GroupState
 from kthena.plugins.registry import Installed
 from kthena.plugins.results import Condition, Gang, Pod, PodMetadata
-from kthena.plugins.routing import Picker, Route
+from kthena.plugins.routing import Drain, Picker, Route
 from kthena.plugins.steering import Check, Request, Rollout, Step
 
 _T = TypeVar("_T")
@@ -162,6 +162,20 @@ def picker(value: object) -> Picker | None:
     return replace(value, kinds=tuple(value.kinds))
 
 
+def drain(value: object) -> list[Drain]:
+    if value is None:
+        return []
+    if not isinstance(value, Drain):
+        raise _wrong(value, "a Drain or None")
+    return [Drain(seconds=seconds(value.seconds), waiting=str(value.waiting) if value.waiting else None)]
+
+
+def seconds(value: object) -> float:
+    if not (isinstance(value, int | float) and 0 <= value < math.inf):
+        raise ContractError(f"gave {value!r} seconds, which is not a number from 0")
+    return value
+
+
 def _check_port(port: object) -> None:
     if type(port) is not int or not 0 < port < 2**16:
         raise ContractError(f"gave the port {port!r}; ports are whole numbers from 1 to 65535")
@@ -189,7 +203,7 @@ def step(value: object, rollout: Rollout, groups: Sequence[GroupState]) -> Step 
     for revision, count in (value.counts or {}).items():
         if not isinstance(revision, str) or type(count) is not int or count < 0:
             raise ContractError(f"gave the count {count!r} for {revision!r}; counts are whole numbers from 0")
-    numbers = (value.drain_seconds, value.max_unavailable, value.wake_at or 0, value.deadline or 0)
+    numbers = (value.drain_seconds or 0, value.max_unavailable, value.wake_at or 0, value.deadline or 0)
     if not all(isinstance(number, int | float) and math.isfinite(number) for number in numbers):
         raise ContractError("gave a drain_seconds, max_unavailable, wake_at or deadline that is not a number")
     if len(canonical(dict(value.state))) > _MAX_STATE_BYTES:

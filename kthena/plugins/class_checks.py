@@ -17,7 +17,7 @@ HOOKS: dict[str, tuple[str, ...]] = {
     if inspect.isfunction(spec) and hasattr(spec, f"{PROJECT}_spec")
 }
 SHAPING_HOOKS = frozenset({"on_pod_create", "podgroup_strategy"})
-IO_HOOKS = frozenset({"on_pod_ready", "check_rollout"})
+IO_HOOKS = frozenset({"on_pod_ready", "check_rollout", "on_pod_drain", "on_pod_removed", "on_event"})
 # The other hooks are called plugin by plugin, so that one's failure does not hide another's result.
 WRAPPABLE_HOOKS = SHAPING_HOOKS | {"deletion_cost", "revision_hash"}
 
@@ -77,7 +77,13 @@ def faults(plugin: object) -> list[str]:
 
 def _declaration_faults(plugin: type[Plugin]) -> list[str]:
     found = []
-    for declaration, item_type in (("reads", Kind), ("writes", Kind), ("replaceable", Kind), ("grants", Grant)):
+    for declaration, item_type in (
+        ("reads", Kind),
+        ("derived", Kind),
+        ("writes", Kind),
+        ("replaceable", Kind),
+        ("grants", Grant),
+    ):
         items = getattr(plugin, declaration, None)
         if not (isinstance(items, tuple) and all(isinstance(item, item_type) for item in items)):
             found.append(f"{declaration} must be a class-level tuple of kthena.{item_type.__name__}")

@@ -28,6 +28,8 @@ class Read(NamedTuple):
     name: str | None = None
     owned: bool = False
     schema: bool = False
+    derived: bool = False
+    """With `owned`: whatever has the ModelServing's name label, whoever owns it."""
 
 
 class Source(Protocol):
@@ -52,8 +54,8 @@ Reads = dict[Read, object]
 class Cluster:
     """Cached, read-only access, which makes no request.
 
-    It shows every object of the kinds in the plugin's `reads`, and the ModelServing's own objects of the kinds that
-    any plugin in the chain `writes`.
+    It shows every object of the kinds in the plugin's `reads`, and the ModelServing's own objects of those in its
+    `derived` and of those that any plugin in the chain `writes`.
     """
 
     def __init__(
@@ -106,12 +108,13 @@ class Cluster:
         return live is not None and "deletionTimestamp" not in live["metadata"] and stamp_of(live) == stamp_of(obj)
 
     def _note(self, kind: Kind, namespace: str | None = None, name: str | None = None, *, schema: bool = False) -> Read:
-        reads, writes = (self._plugin.reads, self._plugin.writes) if self._plugin else ((), ())
-        if not (kind in reads or kind in writes or (kind.namespaced and any(kind in p.writes for p in self._chain))):
+        plugin = self._plugin
+        reads, writes, derived = (plugin.reads, plugin.writes, plugin.derived) if plugin else ((), (), ())
+        if not (kind in reads + writes + derived or (kind.namespaced and any(kind in p.writes for p in self._chain))):
             raise UnreadableError(
                 f"cannot read {kind.resource}: declare the kind in the plugin's `reads`; on_pod_create reads nothing"
             )
-        read = Read(kind, namespace if kind.namespaced else None, name, kind not in reads, schema)
+        read = Read(kind, namespace if kind.namespaced else None, name, kind not in reads, schema, kind in derived)
         self._noted[read] = self._source.version(read)
         return read
 

@@ -54,9 +54,9 @@ class GroupState:
     can_serve: bool = False
     """Every role that it needs has one such replica. A group that is growing is not available, but it can serve."""
     serving: bool
-    """It can serve and is not being drained, so it should get requests."""
+    """Every role that it needs has such a replica that is not draining, so it should get requests."""
     draining: bool
-    """It is out of traffic, and is deleted when its drain time is over."""
+    """It is leaving traffic, and is deleted when its drain is over."""
     terminating: bool
     """Its pods are being deleted. They may still hold their nodes' resources."""
     leaving: bool

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from kthena.api.problems import Problem, UserError, model_problems
 from kthena.k8s.objects import Path as FieldPath
@@ -18,6 +18,7 @@ class OperatorChoices(ConfigModel):
     settings: dict[str, Any] = {}
     mandatory: bool = False
     allow_cluster_scoped: bool = False
+    max_drain_seconds: float = Field(3600, ge=0, le=7 * 24 * 3600)
 
 
 def read_plugin_settings(path: Path) -> dict[str, OperatorChoices]:

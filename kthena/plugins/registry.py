@@ -51,6 +51,7 @@ class Installed:
     hooks: Mapping[str, Implementation] = field(default_factory=dict)
     settings: BaseModel | None = None
     allow_cluster_scoped: bool = False
+    max_drain_seconds: float = 0
 
     @cached_property
     def usage(self) -> dict[str, Usage]:
@@ -127,7 +128,9 @@ class Registry:
         hooks = {each.hook: each for each in implementations(plugin)}
         if "expand_chain" in hooks and name in self.defaults:
             raise UserError("rewrites the chain, so it must be listed in spec.plugins and cannot be a default")
-        return Installed(name, claims, plugin, None, hooks, settings, choice.allow_cluster_scoped)
+        return Installed(
+            name, claims, plugin, None, hooks, settings, choice.allow_cluster_scoped, choice.max_drain_seconds
+        )
 
 
 def _claims(extra: Mapping[str, str | type[Plugin]]) -> dict[str, list[Claim]]:

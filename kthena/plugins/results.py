@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 Pod: TypeAlias = dict[str, Any]
 """A pod's JSON."""
@@ -26,6 +26,14 @@ class Gang:
     """Companions of the group that exist before its pods."""
     pod_labels: PodMetadata | None = None
     pod_annotations: PodMetadata | None = None
+
+
+class Event(NamedTuple):
+    """A Kubernetes event about the ModelServing."""
+
+    type: Literal["Normal", "Warning"]
+    reason: str
+    message: str
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,21 @@ class Route:
     """The entry pods' port, if the route's config sets one."""
     backends: Collection[str] = ()
     """The names of the backends that the route in the cluster refers to now. A picker keeps these running."""
+    by_revision: bool = True
+    """It can weigh a backend for each revision. If not, a picker offers only the one over all revisions."""
     plugin: str = ""
     """The name of the plugin that answered, for messages. The core fills it in."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drain:
+    """What a route needs before a pod that it sends requests to is stopped."""
+
+    seconds: float = 10
+    """From when the pod has lost its serving label: time for the gateway to notice, and for short answers to end."""
+    waiting: str | None = None
+    """What the route waits for, such as a gateway that has yet to accept new weights. Until then, or for 30 s at most,
+    the pod keeps its label and the clock does not start."""
 
 
 @dataclass(frozen=True, kw_only=True)

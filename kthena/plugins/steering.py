@@ -53,8 +53,8 @@ class Step:
     Groups are added at once, so wait for those that are leaving if they hold what the new ones need. `None` leaves
     scaling and rolling to the core.
     """
-    drain_seconds: float = 0
-    """The time between taking a group out of traffic and deleting it."""
+    drain_seconds: float | None = None
+    """Takes the place of the routes' `Drain.seconds`, if set."""
     max_unavailable: int = 0
     """How many groups may be missing while the ModelServing still counts as Ready."""
     state: Mapping[str, Any] = field(default_factory=dict)

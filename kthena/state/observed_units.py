@@ -51,6 +51,8 @@ def observe_group(
     if stored is None or corrected.keys() & recorded.keys():
         running = [(recorded | corrected)[key].revision for key in pods]
         newest = max(running, key=lambda label: numbers.get(label, 0))
-        stored = (stored or GroupRecord(""))._replace(revision=newest, teardown=None, draining=False, drained_at=None)
+        stored = (stored or GroupRecord(""))._replace(
+            revision=newest, teardown=None, draining=False, drained_at=None, held_since=None
+        )
     group = ObservedGroup(ordinal, stored, pods)
     return group.with_replicas(corrected) if corrected else group

@@ -59,6 +59,10 @@ class PodView:
     hooks_done: frozenset[str]
     serving: str | None
     """The revision in its serving labels."""
+    takes_requests: bool
+    """It is an entry pod, or a worker that is labelled as answering requests too."""
+    node: str
+    ip: str
     restart_stamp: float
     packed: bytes
 
@@ -97,7 +101,7 @@ def view_pod(pod: Object) -> PodView:
         resource_version=metadata["resourceVersion"],
         owner_uid=(uid := controller_uid(pod)) and sys.intern(uid),
         serving_name=serving_name,
-        place=names.parse_pod_name(serving_name, metadata["name"]),
+        place=(place := names.parse_pod_name(serving_name, metadata["name"])),
         revision=sys.intern(labels[Label.REVISION]) if Label.REVISION in labels else None,
         created=parse_time(metadata.get("creationTimestamp")) or 0.0,
         deadline=deadline,
@@ -116,6 +120,9 @@ def view_pod(pod: Object) -> PodView:
         serving=(labels.get(Label.SERVING_REVISION, "") if Label.SERVING in labels else "")
         if has_serving_label
         else None,
+        takes_requests=bool(place and place[3] == 0) or labels.get(Label.TAKES_REQUESTS) == "true",
+        node=sys.intern(pod.get("spec", {}).get("nodeName", "")),
+        ip=status.get("podIP", ""),
         restart_stamp=parse_time(annotations.get(names.RESTARTED_AT)) or 0.0,
         packed=pack(pod),
     )

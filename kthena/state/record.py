@@ -48,6 +48,7 @@ class ReplicaRecord(NamedTuple):
     teardown: Teardown | None = None
     draining: bool = False
     drained_at: float | None = None
+    held_since: float | None = None
     health: Failures = Failures()
     unknown: bytes = b""
 
@@ -61,6 +62,8 @@ class GroupRecord(NamedTuple):
     draining: bool = False
     drained_at: float | None = None
     """When it was first seen to be out of traffic."""
+    held_since: float | None = None
+    """Set while it is draining but keeps its serving labels, as the route is not ready to do without it."""
     unknown: bytes = b""
 
 

@@ -56,6 +56,7 @@ class _Units(_Stored):
     teardown: Teardown | None = None
     draining: bool = False
     drained_at: float | None = None
+    held_since: float | None = None
 
     @property
     def count(self) -> int:

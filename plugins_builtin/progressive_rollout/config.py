@@ -15,8 +15,8 @@ class Config(ConfigModel):
     """`availability` grows, then shrinks. `resourceUtil` shrinks, waits until those pods are gone, then grows."""
     pause_seconds: Live[float] = Field(0, ge=0, le=_MAX_SECONDS, strict=True)
     """How long a finished stage must stay healthy before the next."""
-    drain_seconds: Live[float] = Field(10, ge=0, le=_MAX_SECONDS, strict=True)
-    """The time between taking traffic off a group and deleting it."""
+    drain_seconds: Live[float | None] = Field(None, ge=0, le=_MAX_SECONDS, strict=True)
+    """Takes the place of the route plugin's `drainSeconds`, if set."""
     stage_timeout_seconds: Live[float] = Field(1800, gt=0, le=_MAX_SECONDS, strict=True)
     """A stage that is not ready by then has failed."""
     on_timeout: Live[Literal["Rollback", "Hold"]] = "Rollback"

@@ -15,11 +15,16 @@ from kthena.plugins.registry import Registry
 from kthena.sandbox.pod_status import MISSING_IMAGE, UNREADY_IMAGE, running_status, waiting_status
 from kthena.state.record_format import decode
 from kthena.state.snapshot import Outcome, Outcomes
-from tests.support.plugins import Routed
 from tests.support.site import image
 from tests.support.specs import plugin, role, rolling, serving, template
 
 STRATEGIES = ("availability", "resourceUtil")
+
+
+class Routed(Plugin):
+    """It says nothing of drains, so it gets the default."""
+
+    routes_traffic = True
 
 
 class Judge(Plugin):

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any, Literal
 
-from kthena import Condition, Kind, Live, Plugin, container, hookimpl, set_env
+from kthena import Condition, Drain, Kind, Live, Plugin, container, hookimpl, set_env
 
 CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps")
 SERVICE = Kind("v1", "Service", "services")
@@ -126,6 +126,11 @@ class Mirror(Plugin):
 
 class Routed(Plugin):
     routes_traffic = True
+    drain_seconds: float = 0
+
+    @hookimpl
+    def drain_traffic(self):
+        return Drain(seconds=self.drain_seconds)
 
 
 class SameHash(Plugin):

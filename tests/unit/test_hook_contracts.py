@@ -111,6 +111,7 @@ class Asker(Plugin):
     """Sets off the hooks that run only on another plugin's account."""
 
     writes = (CONFIG_MAP,)
+    routes_traffic = True
 
     @hookimpl
     def serving_companions(self, ctx):

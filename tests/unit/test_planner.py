@@ -81,12 +81,15 @@ def test_each_decision_says_why():
 
 @pytest.mark.parametrize("unit", [GroupRecord("v1"), ReplicaRecord("server", "v1")], ids=["group", "replica"])
 def test_a_units_end(unit):
-    draining = after(unit, Trigger.DRAIN, drained_at=5)
+    draining = after(unit, Trigger.DRAIN)._replace(drained_at=5)
     stopping = after(draining, Trigger.STOP, why=Teardown.UPDATE)
 
     assert draining == unit._replace(draining=True, drained_at=5)
-    assert stopping == unit._replace(teardown=Teardown.UPDATE)
-    assert after(draining, Trigger.KEEP) == after(stopping, Trigger.UNTOUCHED) == after(stopping, Trigger.EMPTY) == unit
+    assert stopping == unit._replace(teardown=Teardown.UPDATE, drained_at=5)
+    assert after(stopping, Trigger.UNTOUCHED_AFTER_DRAIN) == draining
+    assert (
+        after(draining, Trigger.RESUME) == after(stopping, Trigger.UNTOUCHED) == after(stopping, Trigger.EMPTY) == unit
+    )
     assert after(stopping, Trigger.STOP, why=Teardown.REMOVE).teardown is Teardown.REMOVE
     # Once pods are being deleted, there is no way back into traffic.
-    assert after(stopping, Trigger.KEEP) == after(stopping, Trigger.DRAIN) == stopping
+    assert after(stopping, Trigger.RESUME) == after(stopping, Trigger.DRAIN) == stopping

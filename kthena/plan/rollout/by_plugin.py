@@ -46,16 +46,15 @@ class Steered(ByGroup):
         doomed = set(victims)
         kept = [group for group in steered if group not in doomed]
         # Writes of one pass race each other, so a replacement is seen to be in traffic before another group leaves it.
-        joining = ctx.routed and any(group.can_serve and any(group.pods) and not group.in_traffic for group in kept)
+        joining = any(group.joining and group.can_serve and not group.in_traffic for group in kept)
         is_waiting = any(condition.status is None and condition.message for condition in self.step.conditions)
         is_moving = victims or wanted or is_waiting or len({group.revision for group in kept}) > 1
         return Proposal(
             "the steering plugin's counts",
-            keep=[group for group in groups.staying if group.surge or (group.draining and group not in doomed)],
+            keep=[group for group in groups.staying if group.surge],
             create=_new_groups(ctx, groups, wanted, counts, current),
-            remove=[group for group in victims if not (joining and group.can_serve and group.in_traffic)],
+            remove=[group for group in victims if not (joining and group.serving and group.in_traffic)],
             restart=[] if is_moving or ctx.paused else [group for group in kept if _can_restart(ctx, group)],
-            drain_seconds=self.step.drain_seconds if victims else 0,
         )
 
 
@@ -66,10 +65,7 @@ def _differences(
     running, victims = Counter(group.revision for group in steered), []
     for revision in running:
         own, keep = [each for each in steered if each.revision == revision], counts.get(revision, 0)
-        # One that has failed meanwhile goes in place of one that is draining.
-        ready, unready = [each for each in own if each.ready], [each for each in own if not each.ready]
-        victims += scaling.expendable_groups(ctx, groups, unready, max(0, keep - len(ready)), effects)
-        victims += scaling.expendable_groups(ctx, groups, ready, keep, effects)
+        victims += scaling.expendable_groups(ctx, groups, own, keep, effects)
     wanted = [
         revision
         for revision, count in counts.items()

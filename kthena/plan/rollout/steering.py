@@ -30,6 +30,7 @@ class Course(NamedTuple):
     steering: Steering | None
     request: str
     conditions: Sequence[Condition] = ()
+    drain_seconds: float | None = None
 
 
 def steer(ctx: PlanContext, strategy: Strategy, groups: Fleet[Group], current: str, effects: Effects) -> Course:
@@ -58,7 +59,9 @@ def steer(ctx: PlanContext, strategy: Strategy, groups: Fleet[Group], current: s
     if step.check:
         _ask_for_checks(ctx, groups, step.check, effects)
     stored = _stored(plugin, step, last.unknown if last else b"")
-    return Course(strategy if step.counts is None else Steered(step), stored, request, step.conditions)
+    return Course(
+        strategy if step.counts is None else Steered(step), stored, request, step.conditions, step.drain_seconds
+    )
 
 
 def _stored(plugin: str, step: Step, unknown: bytes) -> Steering:

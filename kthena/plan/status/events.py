@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from kthena.api import names
-from kthena.plan.actions import Event
 from kthena.plan.context import PlanContext
 from kthena.plan.units import Fleet, Group
+from kthena.plugins.results import Event
 
 _STATES = ("available", "starting", "failing", "draining", "terminating")
 

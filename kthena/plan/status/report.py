@@ -7,12 +7,11 @@ from kthena.api import names
 from kthena.api.names import Label
 from kthena.api.validation import restart_problems
 from kthena.k8s.objects import Object
-from kthena.plan.actions import Event
 from kthena.plan.context import PlanContext
 from kthena.plan.status.conditions import MAX_LISTED, listing, stored_conditions, summarise, valid_reason
 from kthena.plan.status.findings import Findings, Progress, progress
 from kthena.plan.status.readiness import readiness
-from kthena.plugins.results import Condition
+from kthena.plugins.results import Condition, Event
 from kthena.state.pods import Trouble
 
 

@@ -69,6 +69,7 @@ def _sync_standing(ctx: PlanContext, children: Children, group: Group, allowance
     # Under the other policies, a replica that has lost a pod is rebuilt.
     refills = ctx.spec.recovery_policy == "None"
     lacking = [each for each in standing if each.missing and (refills or not each.record.whole)]
+    lacking = [] if group.draining else lacking
     if lacking and all(allowance.creates[each.revision, each.role] >= MAX_CREATES for each in lacking):
         # Its turn comes in a later plan, which the writes of this one bring about.
         return False

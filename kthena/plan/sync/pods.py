@@ -9,6 +9,7 @@ from kthena.k8s.objects import Object
 from kthena.k8s.times import format_time
 from kthena.plan.actions import Effects, Write
 from kthena.plan.context import PlanContext
+from kthena.plan.drain import has_drain_hooks
 from kthena.plan.sync.ready_hooks import hook_annotations
 from kthena.plan.sync.steps import Step
 from kthena.plan.sync.stuck import report_if_stuck
@@ -24,25 +25,32 @@ def existing_pods(
     doomed = bool(group.teardown or replica.teardown)
     can_render = not doomed and ctx.revisions.can_render(replica.revision, replica.role)
     blueprint = ctx.revisions.blueprint(replica.revision) if can_render else None
-    serves = ctx.routed and replica.available and not (group.draining or replica.draining)
-    entry = replica.pods.get(0)
+    unit = group.observed.record if group.draining else replica.record
+    # A replica that was draining alone stays out of traffic when its whole group begins to.
+    is_held = unit.held_since is not None and not (group.draining and replica.draining)
+    # No pod of a replica is deleted while one of them may still be in traffic.
+    needs = tuple((POD, pod.name) for pod in replica.pods.values() if pod.takes_requests) if doomed or dead else ()
     for pod in replica.pods.values():
         if pod.terminating:
             report_if_stuck(POD, pod, effects)
             continue
         metadata: Object = {}
-        serving = group.revision if serves and pod is entry else None
+        may_serve = not unit.draining or (is_held and pod.serving is not None)
+        serving = group.revision if ctx.routed and replica.available and pod.takes_requests and may_serve else None
         if pod.serving != serving:
             metadata["labels"] = {Label.SERVING: serving and "true", Label.SERVING_REVISION: serving}
-        has_hooks = blueprint and blueprint.chain.implementing("on_pod_ready")
-        if blueprint and has_hooks and (annotations := hook_annotations(ctx, blueprint, pod, effects)):
-            metadata["annotations"] = annotations
+        if unit.draining:
+            nearest = ctx.revisions.nearest(replica.revision, replica.role)
+            # If it is taken back after its drain hooks, it needs its ready hooks again.
+            if pod.hooks_done and unit.drained_at and nearest and has_drain_hooks(nearest, pod):
+                metadata["annotations"] = {names.READY_HOOKS_DONE: None}
+        elif blueprint and blueprint.chain.implementing("on_pod_ready"):
+            annotations = hook_annotations(ctx, blueprint, pod, effects)
+            metadata |= {"annotations": annotations} if annotations else {}
         if metadata:
             step = Step.LEAVE_TRAFFIC if "labels" in metadata and serving is None else Step.JOIN_TRAFFIC
             yield step, Write("patch", POD, pod.name, {"metadata": metadata}, pod.uid)
         if doomed or pod.name in dead:
-            # No pod of a replica is deleted while its entry pod may still be in traffic.
-            needs = ((POD, entry.name),) if entry else ()
             yield Step.DELETE_PODS, Write("delete", POD, pod.name, uid=pod.uid, needs=needs)
 
 

@@ -3,12 +3,10 @@
 from kthena.api import names
 from kthena.plan.actions import Effects, HookCall
 from kthena.plan.context import PlanContext
-from kthena.plan.plugin_view import cluster_for_call, request_call
+from kthena.plan.plugin_view import cluster_for_call, has_passed, request_call
 from kthena.plugins import calls
 from kthena.render.blueprint import Blueprint
 from kthena.state.pods import PodView
-
-MAX_RETRY_SECONDS = 60
 
 
 def hook_annotations(ctx: PlanContext, blueprint: Blueprint, pod: PodView, effects: Effects) -> dict[str, str]:
@@ -23,12 +21,9 @@ def hook_annotations(ctx: PlanContext, blueprint: Blueprint, pod: PodView, effec
     for key, instance in hooks:
         if key in done:
             continue
-        outcome = ctx.snapshot.outcomes.hooks.get((pod.uid, key))
-        if outcome is None or outcome.error:
-            retry_at = outcome.at + min(MAX_RETRY_SECONDS, 2.0 ** min(outcome.failures - 2, 16)) if outcome else 0
+        if not has_passed(ctx, (pod.uid, key), effects):
             call = calls.on_pod_ready(instance, pod.packed, blueprint.pod_context(cluster_for_call(ctx), *pod.place))
-            request_call(ctx, HookCall((pod.uid, key), f"pod {pod.name}", call), effects, not_before=retry_at)
+            request_call(ctx, HookCall((pod.uid, key), f"pod {pod.name}", call), effects)
             break
-        effects.awaited.append((pod.uid, key))
         done.add(key)
     return {} if done == pod.hooks_done else {names.READY_HOOKS_DONE: ",".join(sorted(done))}

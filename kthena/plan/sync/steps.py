@@ -4,6 +4,8 @@ from enum import Enum, auto
 
 
 class Step(Enum):
+    # A pod is listed before it is deleted.
+    ROSTER = auto()
     # Add serving labels, update routes, remove serving labels, delete pods: so no route leads to nothing.
     JOIN_TRAFFIC = auto()
     SERVING_COMPANIONS = auto()

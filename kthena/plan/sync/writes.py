@@ -1,6 +1,6 @@
 """Puts the writes of the ModelServing and of all its groups together, in order."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from kthena.api import names
@@ -12,10 +12,12 @@ from kthena.plan.existing_companions import Children, find_children
 from kthena.plan.plugin_view import serving_context
 from kthena.plan.sync import companions
 from kthena.plan.sync.group import Allowance, Wishes, sync_group
+from kthena.plan.sync.removed_pods import sync_roster
 from kthena.plan.sync.steps import Step
 from kthena.plan.units import Fleet, Group, revisions_in_use
 from kthena.render.companions import Companion, Key, own
 from kthena.state.pods import Trouble
+from kthena.state.roster import Listed
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Synced:
     steps: list[list[Write]]
     """In the order of `Step`."""
     kinds: frozenset[Kind]
+    roster: Mapping[str, Listed]
     recheck_from: int
     effects: Effects
 
@@ -45,21 +48,25 @@ def sync(ctx: PlanContext, groups: Fleet[Group], dead_pods: Collection[str], kee
     wanted, claimed = _claims(ctx, children, all_wishes, in_order, effects)
     members = [ctx.holdings.groups[each] for each in sorted(ctx.holdings.groups.keys() - in_order)]
     held = {owner for each in all_wishes for owner in each.held}
+    roster, roster_writes = sync_roster(ctx, effects)
     steps: dict[Step, list[Write]] = {step: [] for step in Step}
     for step, write in (
         *(pair for each in all_wishes for pair in each.pods),
         *claimed,
+        *((Step.ROSTER, write) for write in roster_writes),
         *companions.leftovers(ctx, children, [ctx.holdings.ungrouped, *members], wanted, held, effects),
         *_surplus_revisions(ctx, in_use.union(keep)),
     ):
         steps[step].append(write)
     kinds = companions.kinds_to_record(ctx, children, wanted)
-    return Synced(list(steps.values()), kinds, allowance.first_deferred, effects)
+    return Synced(list(steps.values()), kinds, roster, allowance.first_deferred, effects)
 
 
 def _of_serving(ctx: PlanContext, children: Children, groups: Fleet[Group]) -> Wishes:
     wishes = Wishes(Effects(ctx.now))
     if ctx.stopped:
+        # The route and whatever else answers stream through must outlast the drain.
+        wishes.held = [(None, None)] * any(group.draining for group in groups.units)
         return wishes
     if ctx.valid and ctx.live.chain.implementing("serving_companions"):
         declared, errors = ctx.live.chain.serving_companions(serving_context(ctx, groups))
@@ -78,10 +85,11 @@ def _claims(
 ) -> tuple[dict[Key, Companion], list[tuple[Step, Write]]]:
     """Each name goes to the first who asks for it. A group that is in order keeps every object that it has."""
     wanted: dict[Key, Companion] = {}
-    writes, record = [], (CONFIG_MAP, names.record_name(ctx.serving.name))
+    writes = []
     for step, companion, write in (each for wishes in all_wishes for each in wishes.companions):
         key, child = companion.key, companions.child_of(children, companion)
-        if not (key in wanted or key == record or (child is not None and child.group in in_order)):
+        is_reserved = companion.kind == CONFIG_MAP and names.is_own_config_map(ctx.serving.name, companion.name)
+        if not (key in wanted or is_reserved or (child is not None and child.group in in_order)):
             wanted[key] = companion
             writes += [(step, write)] if write else []
         elif key not in wanted or wanted[key].digest != companion.digest:
