@@ -6,6 +6,7 @@ from typing import Annotated
 
 import orjson
 import typer
+from pydantic.alias_generators import to_camel
 
 from kthena.api.names import Label
 from kthena.api.problems import UserError
@@ -14,7 +15,7 @@ from kthena.cli.offline import read_valid
 from kthena.cli.output import Format, plugin_output_aside, print_json, printable, to_yaml
 from kthena.k8s.objects import Object, canonical
 from kthena.manifests.files import Manifests
-from kthena.offline.diff import Impact, impact
+from kthena.offline.diff import Drains, Impact, impact
 from kthena.plugins.cluster import StaticSource
 
 
@@ -81,7 +82,18 @@ def _as_json(result: Impact) -> Object:
         for role in result.roles
     ]
     counts = {"fewestServing": result.fewest_serving, "mostExisting": result.most_existing}
-    return {"roles": roles, **counts, "outage": result.outage, "stages": result.stages}
+    drains = {to_camel(key): value for key, value in asdict(result.drains).items()}
+    return {"roles": roles, **counts, "outage": result.outage, "stages": result.stages, "drains": drains}
+
+
+def _describe_drains(drains: Drains) -> str:
+    counts = ((drains.groups, "group"), (drains.replicas, "role replica"))
+    units = " and ".join(f"{count} {noun}{'s' * (count != 1)}" for count, noun in counts if count)
+    if not units:
+        return "none, so pods are stopped at once and requests to them can fail"
+    waits = [f"{drains.seconds:g} s out of traffic"] * bool(drains.seconds)
+    waits += [f"up to {drains.hook_seconds:g} s for drain hooks"] * bool(drains.hook_seconds)
+    return f"{units}, each with {', then '.join(waits) or 'no wait'}"
 
 
 def _print(name: str, result: Impact) -> None:
@@ -96,6 +108,8 @@ def _print(name: str, result: Impact) -> None:
         lines += [f"    because {reason}" for reason in role["reasons"]]
         lines += [f"      {line}" for line in role["diff"]]
     lines += [f"  {stage}" for stage in result.stages]
+    if any(role.replaced or role.removed for role in result.roles):
+        lines.append(f"  drains: {_describe_drains(result.drains)}")
     lines.append(f"  groups: at least {result.fewest_serving} serving, at most {result.most_existing} in existence")
     if result.outage:
         surge = "let each stage grow before it shrinks" if result.stages else "set maxSurge with maxUnavailable: 0"

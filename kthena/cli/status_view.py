@@ -91,7 +91,7 @@ class Overview:
     def revisions(self) -> list[Object]:
         """Groups for each revision and, when a plugin routes traffic, the share of those that are serving."""
         groups = Counter(group.record.revision for group in self.groups if group.record.teardown is not Teardown.REMOVE)
-        serving = Counter(group.record.revision for group in self.groups if _in_traffic(group))
+        serving = Counter(group.record.revision for group in self.groups if group.in_traffic)
         shares = percentages(serving) if self.record.routed else {}
         return [
             {"revision": label, "groups": count, "traffic": shares.get(label, 0) if self.record.routed else None}
@@ -169,11 +169,6 @@ class Overview:
 
 def _staying(group: ObservedGroup) -> list[ObservedReplica]:
     return [replica for replica in group.replicas if replica.record.teardown is not Teardown.REMOVE]
-
-
-def _in_traffic(group: ObservedGroup) -> bool:
-    entries = [replica.pods.get(0) for replica in _staying(group)]
-    return bool(entries) and all(pod is not None and pod.ready and pod.serving for pod in entries)
 
 
 def _line(name: str, state: str | None, *details: str) -> Text:

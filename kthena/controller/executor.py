@@ -144,13 +144,24 @@ class Executor:
         is_stale = error.status == 409 or (error.status == 404 and write.verb != "create")
         if error.outcome_unknown or is_stale:
             self._expectations.in_doubt(write.kind, write.name)
-        if write.verb == "update" and write.companion and write.companion.replaceable and _is_immutable(error):
+        if write.companion and await self._needs_replacing(write, error):
             self._outcomes.immutable[write.key] = write.companion.digest
         elif not is_stale:
             reason = "ApiUnavailable" if error.outcome_unknown else _REASONS[write.verb]
             self.troubles.append(Trouble(reason, f"cannot {write}: {error}"))
         elif write.verb == "create":
             await self._name_taken(write)
+
+    async def _needs_replacing(self, write: Write, error: ApiError) -> bool:
+        """Whether the update is invalid although the object would be valid if new: it changes an immutable field."""
+        if not (error.status == 422 and write.verb == "update" and write.companion and write.companion.replaceable):
+            return False
+        try:
+            await self._client.create(write.kind, self._namespace, write.companion.body, dry_run=True)
+        except ApiError as refusal:
+            # The server checks the name last.
+            return refusal.status == 409
+        return False
 
     async def _name_taken(self, write: Write) -> None:
         try:
@@ -175,8 +186,3 @@ class Executor:
             found = await self._client.patch(kind, self._namespace, found["metadata"]["name"], patch)
         self._expectations.wrote(kind, found)
         return True
-
-
-def _is_immutable(error: ApiError) -> bool:
-    """The API server has no reason code for this. These are the phrases of its own checks and of CRDs' rules."""
-    return error.status == 422 and any(phrase in str(error) for phrase in ("immutable", "may not change"))

@@ -152,7 +152,7 @@ class Reconciler:
         if made.findings is not None:
             tracked.notifier.listeners, tracked.notifier.roster = made.listeners, made.roster
         self.hooks.start(key, outcomes, effects.calls)
-        if recorded := await executor.in_order(made.memory):
+        if await executor.in_order(made.memory):
             await self._carry_out(key, serving, made, executor)
         elif not executor.troubles:
             # We were behind someone else's write, so the plan's status is out of date too.
@@ -160,7 +160,7 @@ class Reconciler:
         if self._note_revision_writes(outcomes, made, executor):
             # The next plan heals from the revisions that are stored, and reports the refusal.
             return Result(None, 0)
-        if report := status_after(made, executor.troubles, recorded=recorded):
+        if report := status_after(made, executor.troubles, executor.failed):
             acted = bool(made.writes) and not (executor.failed or report.warnings)
             await self._report(key, serving, report, now, another_pass_follows=acted)
         wake_at = min(filter(None, (effects.wake_at, tracked.status_due)), default=None)

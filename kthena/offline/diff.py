@@ -7,12 +7,14 @@ from kthena.api.names import Label
 from kthena.k8s.kinds import POD
 from kthena.k8s.objects import Object, differences, format_path
 from kthena.offline.render import require_reconciled, simulate
+from kthena.plan.actions import Draining
 from kthena.plan.assess import Assessment
 from kthena.plan.context import PlanContext
 from kthena.plugins.cluster import Source
 from kthena.plugins.registry import Registry
 from kthena.revisions.equality import Comparison, applied_plugins
 from kthena.revisions.normalize import template_meaning
+from kthena.state.observed_units import ReplicaId
 
 _NEVER = 1e9
 
@@ -36,12 +38,23 @@ class RoleImpact:
 
 
 @dataclass
+class Drains:
+    """The units that are drained, and the longest that one of them takes."""
+
+    groups: int
+    replicas: int
+    seconds: float
+    hook_seconds: float
+
+
+@dataclass
 class Impact:
     roles: list[RoleImpact]
     fewest_serving: int
     most_existing: int
     outage: bool
     stages: list[str]
+    drains: Drains
 
 
 def impact(old: Object, new: Object, registry: Registry, old_others: Source, new_others: Source) -> Impact:
@@ -51,15 +64,16 @@ def impact(old: Object, new: Object, registry: Registry, old_others: Source, new
     # The running pods are older than anything that the edit asks for.
     simulator.now += 1
     simulator.apply(new, new_others)
-    old_roles = [role.name for role in before.ctx.spec.template.roles if role.replicas]
-    serving, existing = [_serving(before, old_roles)], [len(before.groups.units)]
+    serving, existing = [_serving(before)], [len(before.groups.units)]
     stages: list[str] = []
+    drains: dict[tuple[int, ReplicaId | None], Draining] = {}
     for made in simulator.plans():
+        drains |= {(each.decision.group, each.decision.replica): each for each in made.effects.draining}
         for call in made.effects.calls:
             # Every check passes here, so there is no need to play each of its repeats through a long pause.
             simulator.outcomes.hooks[call.id] = replace(simulator.outcomes.hooks[call.id], at=simulator.now + _NEVER)
         state = simulator.assess()
-        serving.append(_serving(state, old_roles))
+        serving.append(_serving(state))
         existing.append(sum(any(group.pods) for group in state.groups.units))
         stages += filter(None, [state.ctx.record.steering and state.ctx.record.steering.summary])
     require_reconciled(simulator)
@@ -92,17 +106,19 @@ def impact(old: Object, new: Object, registry: Registry, old_others: Source, new
             if role.role in unshown and name not in new_uids and (POD, name) in fresh:
                 role.show(old_pod, fresh[POD, name])
     outage = min(serving) == 0 and serving[0] > 0
-    return Impact(list(roles.values()), min(serving), max(existing), outage, list(dict.fromkeys(stages)))
+    return Impact(
+        list(roles.values()), min(serving), max(existing), outage, list(dict.fromkeys(stages)), _sum(drains.values())
+    )
 
 
-def _serving(state: Assessment, old_roles: Collection[str]) -> int:
-    """Groups in traffic that have a ready replica of each role. One that a role rollout is adding is not missed."""
-    serving = 0
-    for group in state.groups.units:
-        needed = {each.role for each in group.staying if each.role in old_roles or not state.ctx.rules.mixes_revisions}
-        ready = {each.role for each in group.replicas if each.ready}
-        serving += bool(ready) and needed <= ready and not group.draining
-    return serving
+def _sum(drains: Collection[Draining]) -> Drains:
+    groups = sum(each.decision.replica is None for each in drains)
+    seconds = max((each.seconds for each in drains), default=0)
+    return Drains(groups, len(drains) - groups, seconds, max((each.hook_seconds for each in drains), default=0))
+
+
+def _serving(state: Assessment) -> int:
+    return sum(group.serving for group in state.groups.units if group.replicas)
 
 
 def _reasons(role: str, before: PlanContext, after: PlanContext) -> list[str]:

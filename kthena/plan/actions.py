@@ -74,6 +74,15 @@ class Write:
         return f"{self.verb} {self.kind.kind} {self.name}"
 
 
+class Draining(NamedTuple):
+    """A unit that is draining, and how long that takes."""
+
+    decision: Decision
+    seconds: float
+    hook_seconds: float
+    """The most that its drain hooks may add."""
+
+
 class HookCall(NamedTuple):
     """Its outcome comes back in a later snapshot, under its id."""
 
@@ -101,6 +110,7 @@ class Effects:
     wake_at: float | None = None
     """When to plan again even if nothing changes."""
     decisions: list[Decision] = field(default_factory=list)
+    draining: list[Draining] = field(default_factory=list)
     troubles: list[Trouble] = field(default_factory=list)
     hook_errors: list[HookError] = field(default_factory=list, compare=False)
     """Worth another try after a back-off."""

@@ -11,11 +11,11 @@ from kthena.plan.actions import Effects
 from kthena.plan.cache import Cache, CacheSession
 from kthena.plan.context import PlanContext
 from kthena.plan.health import assess_group
+from kthena.plan.parking import old_revision
 from kthena.plan.revisions import Revisions
 from kthena.plan.rollout.by_group import ByGroup
 from kthena.plan.rollout.by_role import ByRole
 from kthena.plan.rollout.strategy import Strategy
-from kthena.plan.scaling import old_revision
 from kthena.plan.transitions import withdraw_untouched
 from kthena.plan.units import Fleet, Group, U
 from kthena.plan.update_revision import find_target
@@ -69,7 +69,7 @@ def assess(snapshot: Snapshot, cache: Cache) -> Assessment:
 
 
 def with_refusal(assessment: Assessment, refusal: Trouble) -> Assessment:
-    """What a group should have depends on whether the rollout may go on."""
+    """Assesses again: while the rollout is refused, groups keep their own roles instead of taking the spec's."""
     ctx = replace(assessment.ctx, refusal=refusal)
     return replace(assessment, ctx=ctx, groups=_assess_groups(ctx, assessment.strategy))
 
@@ -82,7 +82,7 @@ def _read_spec(snapshot: Snapshot, cache: CacheSession) -> LiveSpec:
         return read_live(raw, cache.builder, cluster)
 
     found = cache.value("spec", written, read, keep=lambda result: not result.hook_errors)
-    # All else is cached by the reading's identity, so an equal one must not take its place.
+    # Other cache keys compare this object by identity, so the old one is reused when the new one is equal.
     return cache.value("live", (written, found.serving.spec.plugins, found.problems), lambda _: found)
 
 

@@ -23,7 +23,7 @@ class Proposal(Generic[U]):
     create: Sequence[tuple[int, str]] = ()
     """Ordinals, each with its revision."""
     remove: Sequence[U] = ()
-    """The proposer answers for the count that is left, so no budget applies."""
+    """Removed whatever `maxUnavailable` says, so the proposer must leave enough units."""
     replace: Sequence[U] = ()
     """Outdated units. As many go as `maxUnavailable` allows, and none that is protected."""
     restart: Sequence[U] = ()
@@ -46,11 +46,11 @@ def admit(fleet: Fleet[U], proposal: Proposal[U]) -> list[Decision]:
     staying = _without(fleet.staying, proposal.remove)
     retired = _surge_to_retire(fleet, staying, proposal.keep) if proposal.retires_surge else []
     staying = _without(staying, retired)
-    outdated = replaceable(fleet, proposal.replace)
+    outdated = _unprotected(fleet, proposal.replace)
     surge = surge_ordinals(fleet, budget, outdated) if proposal.surge_on and outdated else []
     replaced = next_to_replace(staying, _without(outdated, retired), budget, fleet.protected, len(surge))
     at_least_one = replace(budget, max_unavailable=max(1, budget.max_unavailable)) if proposal.restart else budget
-    restarted = next_to_replace(staying, replaceable(fleet, proposal.restart), at_least_one, fleet.protected, 0)
+    restarted = next_to_replace(staying, _unprotected(fleet, proposal.restart), at_least_one, fleet.protected, 0)
     return [
         *(decision(Action.KEEP, unit.ordinal, "it is needed after all") for unit in proposal.keep),
         *(decision(Action.CREATE, ordinal, reason, revision) for ordinal, revision in proposal.create),
@@ -62,8 +62,8 @@ def admit(fleet: Fleet[U], proposal: Proposal[U]) -> list[Decision]:
     ]
 
 
-def replaceable(fleet: Fleet[U], units: Sequence[U]) -> list[U]:
-    """One that is being rebuilt may as well come back updated."""
+def _unprotected(fleet: Fleet[U], units: Sequence[U]) -> list[U]:
+    """Without those that are stopping, except for a rebuild: that one may as well come back updated."""
     return [unit for unit in units if unit.ordinal not in fleet.protected and unit.teardown in (None, Teardown.REBUILD)]
 
 
@@ -73,11 +73,11 @@ def _without(units: Sequence[U], others: Sequence[U]) -> Sequence[U]:
 
 
 def _surge_to_retire(fleet: Fleet[U], staying: Sequence[U], kept: Sequence[U]) -> list[U]:
-    """They do not wait for the last replacement to be ready, which may need the very nodes that they hold."""
+    """Surge units go before the last replacement is ready, because it may need their nodes."""
     surge = _without([unit for unit in staying if unit.surge], kept)
     if not surge:
         return []
-    is_rolling = replaceable(fleet, [unit for unit in staying if unit.outdated and not unit.surge])
+    is_rolling = _unprotected(fleet, [unit for unit in staying if unit.outdated and not unit.surge])
     excess = len(surge) - (fleet.budget.max_surge if is_rolling else 0)
     spare, retired = _Spare(staying, fleet.budget), []
     for unit in sorted(surge, key=lambda u: (u.ready, not u.draining, u.available, -u.ordinal))[: max(0, excess)]:
@@ -115,8 +115,8 @@ def next_to_replace(
             # Its pods may be getting requests, so it is not free; but a hook that never passes must not block the fix.
             allowed = slots > 0 and spare.serving + awaiting_hooks >= 1
         else:
-            # With nothing against the new template yet, what is broken anyway need not wait its turn.
-            allowed = slots > 0 or (unit.broken and unproven == 0)
+            # Failed units may all be replaced at once, unless an earlier replacement is still unavailable.
+            allowed = slots > 0 or (unit.failed and unproven == 0)
         if allowed:
             chosen.append(unit)
             spare.spend(unit)
@@ -126,7 +126,7 @@ def next_to_replace(
 
 
 def _cheapest_first(unit: Unit) -> tuple[int, ...]:
-    health = (unit.can_serve, unit.available, not unit.broken)
+    health = (unit.can_serve, unit.available, not unit.failed)
     return unit.ready, not unit.draining, not unit.has_drain, *health, -unit.ordinal
 
 

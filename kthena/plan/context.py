@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from kthena.api import names
 from kthena.api.budget import Budget
@@ -29,6 +30,14 @@ class RolloutRules:
     """Roles move to the update revision inside a group that stays up."""
 
 
+class Recovery(NamedTuple):
+    policy: str = "RoleRecreate"
+    grace_seconds: int = 0
+
+
+_GENTLEST_FIRST = ("None", "RoleRecreate", "ServingGroupRecreate")
+
+
 @dataclass(frozen=True, eq=False)
 class PlanContext:
     snapshot: Snapshot
@@ -48,7 +57,7 @@ class PlanContext:
     @cached_property
     def inputs(self) -> object:
         """All of this that the work on one group depends on, for the cache."""
-        return self.revisions.inputs, self.routed, self.restart_times, self.refusal
+        return self.revisions.inputs, self.routed, self.restart_times, self.refusal, self.recovery, self.record.parked
 
     @property
     def now(self) -> float:
@@ -108,6 +117,16 @@ class PlanContext:
         """The last valid chain."""
         blueprint = self.revisions.blueprint(self.update)
         return blueprint.chain if blueprint else self.live.chain
+
+    @cached_property
+    def recovery(self) -> Recovery:
+        """An invalid spec can make recovery gentler than the last valid one, but never harsher."""
+        written = Recovery(self.spec.recovery_policy, self.spec.template.restart_grace_period_seconds)
+        if self.valid or not self.record.digest:
+            return written
+        last = Recovery(*self.record.recovery or ())
+        policy = min(written.policy, last.policy, key=_GENTLEST_FIRST.index)
+        return Recovery(policy, max(written.grace_seconds, last.grace_seconds))
 
     def role_budget(self, role: str, desired: int) -> Budget:
         return self.rules.role_budgets.get(role) or Budget(desired, 1, 0, 0)

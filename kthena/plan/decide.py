@@ -11,17 +11,19 @@ from kthena.plan.context import PlanContext
 from kthena.plan.drain import drain
 from kthena.plan.existing_companions import find_children
 from kthena.plan.health import is_due_for_restart
+from kthena.plan.parking import parked_after
 from kthena.plan.recovery import recover
 from kthena.plan.rollout.steering import Course, steer
 from kthena.plan.rollout.strategy import Strategy
 from kthena.plan.units import Fleet, Group, revisions_in_use
+from kthena.state.record import Parked
 
 
 @dataclass(frozen=True, eq=False)
 class Decided:
     groups: Fleet[Group]
     course: Course
-    parked: tuple[tuple[str, int], ...]
+    parked: Parked
     effects: Effects
 
 
@@ -36,7 +38,7 @@ def decide(assessment: Assessment) -> Decided:
         if ctx.may_roll:
             groups = _move(ctx, groups, course.strategy.roll_groups(ctx, groups), effects)
     groups = _within_groups(ctx, course.strategy, groups, effects)
-    parked = scaling.parked(ctx, found, groups)
+    parked = parked_after(ctx, found, groups)
     return Decided(drain(ctx, found, groups, course.drain_seconds, effects), course, parked, effects)
 
 
@@ -63,7 +65,7 @@ def _move(ctx: PlanContext, groups: Fleet[Group], proposal: Proposal[Group], eff
 
 def _sparing_roles(ctx: PlanContext, group: Group | None, decision: Decision) -> Sequence[Decision]:
     """A restart of one role leaves the others running, unless the recovery policy says that they fall together."""
-    if group is None or group.teardown or ctx.spec.recovery_policy == "ServingGroupRecreate":
+    if group is None or group.teardown or ctx.recovery.policy == "ServingGroupRecreate":
         return [decision]
     due = []
     if decision.action is Action.REPLACE and group.revision == ctx.update and group.current:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kthena.api import names
-from kthena.plan.actions import Action, Decision, Effects, HookCall
+from kthena.plan.actions import Action, Decision, Draining, Effects, HookCall
 from kthena.plan.context import PlanContext
 from kthena.plan.health import assess_group
 from kthena.plan.lifecycle import Trigger, after
@@ -17,6 +17,8 @@ from kthena.plan.plugin_view import cluster_for_call, has_passed, request_call, 
 from kthena.plan.transitions import TEARDOWNS, apply
 from kthena.plan.units import Fleet, Group, Replica
 from kthena.plugins import calls
+from kthena.plugins.chain import Answers
+from kthena.plugins.instance import PluginInstance
 from kthena.plugins.results import Event
 from kthena.plugins.routing import Drain
 from kthena.render.blueprint import Blueprint
@@ -62,6 +64,7 @@ def drain(
     rules = _rules(ctx, leaving, seconds, effects)
     records = [(stop, _advanced(ctx, stop, rules, effects)) for stop in stops]
     waiting = [(stop, record) for stop, record in records if not _is_drained(ctx, stop, record, rules, effects)]
+    effects.draining += (Draining(stop.decision, rules.seconds, _hook_seconds(ctx, stop)) for stop, _ in waiting)
     held = {stop.decision for stop, _ in waiting}
     effects.decisions = [each._replace(action=Action.DRAIN) if each in held else each for each in effects.decisions]
     return _with_records(ctx, groups, waiting)
@@ -94,7 +97,7 @@ def _planned_stops(found: Fleet[Group], decided: Fleet[Group], decisions: Sequen
 def _is_worth_draining(ctx: PlanContext, stop: _Stop) -> bool:
     """A unit that has failed, or that never came up, has no request to finish."""
     ready = [replica for replica in stop.replicas if replica.ready]
-    if stop.unit.teardown or stop.unit.broken or not ready:
+    if stop.unit.teardown or stop.unit.failed or not ready:
         return False
     return stop.unit.has_drain or stop.unit.in_traffic or bool(ctx.chain.implementing("on_pod_drain"))
 
@@ -127,13 +130,7 @@ def _advanced(ctx: PlanContext, stop: _Stop, rules: Drain, effects: Effects) -> 
 
 
 def _is_drained(ctx: PlanContext, stop: _Stop, record: _Record, rules: Drain, effects: Effects) -> bool:
-    pods = [
-        (blueprint, pod)
-        for replica in stop.replicas
-        if (blueprint := ctx.revisions.nearest(replica.revision, replica.role))
-        for pod in replica.pods.values()
-        if replica.ready and has_drain_hooks(blueprint, pod)
-    ]
+    pods = _pods_with_hooks(ctx, stop)
     if not (rules.seconds or pods):
         return True
     if record.drained_at is None or effects.waits_until(record.drained_at + rules.seconds):
@@ -142,10 +139,24 @@ def _is_drained(ctx: PlanContext, stop: _Stop, record: _Record, rules: Drain, ef
     return all(passed)
 
 
-def has_drain_hooks(blueprint: Blueprint, pod: PodView) -> bool:
+def _pods_with_hooks(ctx: PlanContext, stop: _Stop) -> list[tuple[Blueprint, PodView]]:
+    return [
+        (blueprint, pod)
+        for replica in stop.replicas
+        if replica.ready and (blueprint := ctx.revisions.nearest(replica.revision, replica.role))
+        for pod in replica.pods.values()
+        if drain_hooks(blueprint, pod).values
+    ]
+
+
+def _hook_seconds(ctx: PlanContext, stop: _Stop) -> float:
+    limits = (sum(limit for _, limit in drain_hooks(*each).values) for each in _pods_with_hooks(ctx, stop))
+    return max(limits, default=0)
+
+
+def drain_hooks(blueprint: Blueprint, pod: PodView) -> Answers[tuple[PluginInstance, float]]:
     assert pod.place is not None
-    role, is_entry = pod.place[1], pod.place[3] == 0
-    return any(each.scope.covers(role, entry=is_entry) for each in blueprint.chain.implementing("on_pod_drain"))
+    return blueprint.chain.drain_hooks(pod.place[1], entry=pod.place[3] == 0)
 
 
 def _run_hooks(
@@ -153,7 +164,7 @@ def _run_hooks(
 ) -> bool:
     """Asks for the pod's next hook, and says whether none is left."""
     assert pod.place is not None
-    hooks, errors = blueprint.chain.drain_hooks(pod.place[1], entry=pod.place[3] == 0)
+    hooks, errors = drain_hooks(blueprint, pod)
     effects.hook_failed(*errors)
     deadline, late = drained_at + rules.seconds, []
     for position, (instance, limit) in enumerate(hooks):

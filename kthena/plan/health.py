@@ -29,7 +29,9 @@ def assess_group(ctx: PlanContext, observed: ObservedGroup) -> Group:
         role: Fleet(by_role.get(role, ()), ctx.role_budget(role, desired), (observed.ordinal, role))
         for role, desired in _wanted(ctx, own_roles, by_role).items()
     }
-    needed = [fleet for fleet in roles.values() if fleet.budget.desired]
+    wanted = {role: fleet for role, fleet in roles.items() if fleet.budget.desired}
+    had = observed.needed_roles
+    needed = [fleet for role, fleet in wanted.items() if role in had] or wanted.values()
     unready = [fleet for fleet in needed if not any(each.ready for each in fleet.units)]
     comparison, outdated = _compare_group(ctx, record, replicas, own_roles)
     up = [each for each in replicas if standing and each.teardown is None]
@@ -47,8 +49,8 @@ def assess_group(ctx: PlanContext, observed: ObservedGroup) -> Group:
         can_serve=standing and all(any(each.available for each in fleet.units) for fleet in needed),
         serving=stays and all(any(each.serving for each in fleet.units) for fleet in needed),
         available=standing
-        and all(sum(each.available for each in fleet.units) >= fleet.budget.desired for fleet in needed),
-        broken=any(each.broken for fleet in unready for each in fleet.units),
+        and all(sum(each.available for each in fleet.units) >= fleet.budget.desired for fleet in wanted.values()),
+        failed=any(each.failed for fleet in unready for each in fleet.units),
         comparison=comparison,
         outdated=outdated,
         observed=observed,
@@ -106,6 +108,8 @@ def _assess_replica(ctx: PlanContext, observed: ObservedReplica, *, group_stands
         record = record._replace(whole=True)
     ready = group_stands and record.teardown is None and not missing and all(pod.ready for pod in pods.values())
     available = ready and not _awaits_hooks(ctx, observed)
+    if available and record.newcomer:
+        record = record._replace(newcomer=False)
     causes = () if ready else tuple(_causes(observed))
     labels = {record.revision, *(pod.revision or record.revision for pod in pods.values())}
     comparison = max(ctx.revisions.compare(label, record.role) for label in labels)
@@ -124,7 +128,7 @@ def _assess_replica(ctx: PlanContext, observed: ObservedReplica, *, group_stands
         can_serve=available,
         serving=available and not record.draining,
         available=available,
-        broken=bool(causes),
+        failed=bool(causes),
         comparison=comparison,
         outdated=comparison is Comparison.REPLACE or beyond_repair or is_due_for_restart(ctx, record.role, pods),
         role=record.role,

@@ -4,15 +4,15 @@ from kthena.api import names
 from kthena.k8s.kinds import Kind
 from kthena.plan.actions import Write
 from kthena.plan.assess import RECORD_TEXT
-from kthena.plan.context import PlanContext
+from kthena.plan.context import PlanContext, Recovery
 from kthena.plan.own_config_maps import store
 from kthena.plan.status.findings import Findings
 from kthena.plan.units import revisions_in_use
-from kthena.state.record import Record, annotations_digest
+from kthena.state.record import Parked, Record, annotations_digest
 from kthena.state.record_format import DATA_KEY, encode
 
 
-def next_record(findings: Findings, parked: tuple[tuple[str, int], ...], kinds: frozenset[Kind]) -> Record:
+def next_record(findings: Findings, parked: Parked, kinds: frozenset[Kind]) -> Record:
     ctx, progress = findings.ctx, findings.decided
     target = ctx.target
     stored_roles = {role for each in target.history.revisions.values() if each.data for role in each.data.roles}
@@ -33,9 +33,16 @@ def next_record(findings: Findings, parked: tuple[tuple[str, int], ...], kinds: 
         parents={each.type: each.parent for each in findings.plugin_conditions if each.parent},
         groups={group.ordinal: group.observed.record for group in progress.groups.units},
         chain=ctx.revisions.chain_to_record,
+        recovery=_recovery(ctx),
         parked=parked,
         unknown=ctx.record.unknown,
     )
+
+
+def _recovery(ctx: PlanContext) -> tuple[str, int] | None:
+    if not ctx.valid:
+        return ctx.record.recovery
+    return None if ctx.recovery == Recovery() else (ctx.recovery.policy, ctx.recovery.grace_seconds)
 
 
 def record_writes(ctx: PlanContext, record: Record, *, force: bool) -> list[Write]:

@@ -4,9 +4,10 @@ The controller, the offline commands and the simulation tests all call it. Each 
 cluster, so it does not matter which event led to it, or what happened to the last one.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from kthena.k8s.kinds import POD
 from kthena.plan.actions import DryRun, Effects, Write
 from kthena.plan.assess import assess, with_refusal
 from kthena.plan.cache import Cache
@@ -20,6 +21,7 @@ from kthena.plan.status.report import Report, report
 from kthena.plan.sync.writes import sync
 from kthena.plan.update_revision import revision_writes
 from kthena.plugins.cluster import Read
+from kthena.render.companions import Key
 from kthena.state.pods import Trouble
 from kthena.state.roster import Listed
 from kthena.state.snapshot import ReplicaStates, Snapshot
@@ -73,7 +75,8 @@ def plan(snapshot: Snapshot, cache: Cache) -> Plan:
     groups, course, steering = decided.groups, decided.course, decided.course.steering
 
     # 4. Sync: the writes and hook calls that bring this about.
-    keep = {current, *(steering.keep if steering else ()), *(revision for revision, _ in decided.parked)}
+    parked = (revision for runs in decided.parked.values() for revision, _ in runs)
+    keep = {current, *parked, *(steering.keep if steering else ())}
     synced = sync(ctx, groups, decided.effects.dead_pods, keep)
     effects.add(decided.effects, synced.effects)
 
@@ -101,6 +104,17 @@ def plan(snapshot: Snapshot, cache: Cache) -> Plan:
     )
 
 
-def status_after(made: Plan, failures: Sequence[Trouble] = (), *, recorded: bool = True) -> Report | None:
-    """`recorded`: its `memory` was written. `None` for a plan that has no status, such as a dry run."""
-    return report(made.findings, made.effects.troubles, failures, recorded=recorded) if made.findings else None
+def status_after(made: Plan, failures: Sequence[Trouble] = (), failed: Collection[Key] = ()) -> Report | None:
+    """`failed` has the writes that were not made. `None` for a plan that has no status, such as a dry run."""
+    if made.findings is None:
+        return None
+    untouched = _groups_left_standing(made, made.findings, failed) if failed else set()
+    is_recorded = not any(write.key in failed for write in made.memory)
+    return report(made.findings, made.effects.troubles, failures, untouched if is_recorded else None)
+
+
+def _groups_left_standing(made: Plan, findings: Findings, failed: Collection[Key]) -> set[int]:
+    """Those that were to lose pods, and have lost none."""
+    deleted = {write.name for write in made.writes if write.verb == "delete" and write.kind == POD}
+    doomed = ((group, [pod for pod in group.pods if pod.name in deleted]) for group in findings.assessed.units)
+    return {group.ordinal for group, pods in doomed if pods and all((POD, pod.name) in failed for pod in pods)}

@@ -29,7 +29,7 @@ def recover(ctx: PlanContext, group: Group, effects: Effects) -> Group:
     changed = {each.id: tracked[each.id] for each in group.replicas if tracked.get(each.id, each.record) != each.record}
     if changed:
         group = assess_group(ctx, group.observed.with_replicas(changed))
-    standing, policy = [each for each in group.replicas if each.teardown is None], ctx.spec.recovery_policy
+    standing, policy = [each for each in group.replicas if each.teardown is None], ctx.recovery.policy
     unready = [each for each in standing if not each.ready]
     # The replicas that stand or fall together, and the unit that they make.
     units: list[tuple[ReplicaId | None, list[Replica]]] = [(each.id, [each]) for each in unready]
@@ -66,7 +66,7 @@ def _describe(ctx: PlanContext, group: Group, replica: ReplicaId | None) -> str:
 def _is_failing(ctx: PlanContext, pod: PodView, forgiven: int | None) -> bool:
     if pod.ready or pod.terminating:
         return False
-    if ctx.spec.recovery_policy == "None":
+    if ctx.recovery.policy == "None":
         return pod.finished
     return pod.finished or pod.down or (pod.restarted and forgiven != pod.restarts)
 
@@ -111,7 +111,7 @@ def _overdue(
     ctx: PlanContext, replicas: Sequence[Replica], effects: Effects
 ) -> tuple[ReplicaId, ReplicaRecord, PodView] | None:
     """The failing pod, if any, whose time is up, with its replica's record once that has counted the rebuild."""
-    grace = ctx.spec.template.restart_grace_period_seconds
+    grace = ctx.recovery.grace_seconds
     delay = backoff(sum(replica.record.health.rebuilds for replica in replicas))
     # A rebuild would throw the pull away, and the restart may only be a timeout while waiting for that very pod.
     pulling = any(pod.pulling for replica in replicas for pod in replica.pods.values())

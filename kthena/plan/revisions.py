@@ -16,7 +16,7 @@ from kthena.revisions.equality import Comparison, compare_role, instances_for
 from kthena.state.pods import Trouble
 from kthena.state.record import Record
 
-# The record is one ConfigMap, of at most 1 MiB. Beyond this, the update revision's chain has to do.
+# The record is one ConfigMap. A larger chain is not recorded, and an invalid spec then uses the update revision's.
 _MAX_RECORDED_CHAIN_BYTES = 256 * 1024
 _WITHOUT_REVISION = (
     "its pods run on, but losing one has its unit replaced from the spec, as `kthena rollout restart` does"
@@ -38,7 +38,8 @@ class Revisions:
         self.counts = upstream | record.counts | in_spec
         """Each role's replicas: from the spec, or as they last were."""
         update = self.data(target.update)
-        inputs = (live, update and update.written_digest, target.stands_for_spec, record.chain, record.invalid)
+        recorded = (record.chain, record.invalid or not record.digest)
+        inputs = (live, update and update.written_digest, target.stands_for_spec, recorded)
         self._instances, self.chain_to_record = cache.value("chain", inputs, lambda _: self._last_valid_chain())
         revisions = {each.label: (each.data and each.data.written_digest, each.number) for each in stored}
         update_terms = (target.update, target.stands_for_spec, record.update, record.verdicts)

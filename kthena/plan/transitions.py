@@ -42,7 +42,8 @@ def apply_to_group(ctx: PlanContext, group: Group, decisions: Sequence[Decision]
         if (key := decision.replica) is None:
             record = _decided(record, decision.action)
         elif decision.action is Action.CREATE:
-            changed[key] = ReplicaRecord(key[0], decision.revision, surge=decision.surge)
+            is_newcomer = bool(group.replicas) and group.ready and key[0] not in group.observed.needed_roles
+            changed[key] = ReplicaRecord(key[0], decision.revision, newcomer=is_newcomer, surge=decision.surge)
         else:
             changed[key] = _decided(changed.get(key, replicas[key].record), decision.action)
     return assess_group(ctx, group.observed._replace(record=record).with_replicas(changed))

@@ -39,7 +39,7 @@ class Unit:
     """The same, without what is draining."""
     available: bool
     """A replica can serve. A group has all the replicas that it should, and each can serve."""
-    broken: bool
+    failed: bool
     """It is not ready, and a pod says why."""
     comparison: Comparison
     """Of its pods with the update revision's."""
@@ -93,7 +93,7 @@ class Fleet(Generic[U]):
 
     @cached_property
     def protected(self) -> frozenset[int]:
-        """The ordinals of the first units. One that is being rebuilt keeps its place, so the line never moves."""
+        """The ordinals of the first units. One that is being rebuilt stays among them."""
         partition = self.budget.partition
         return frozenset(unit.ordinal for unit in self.regular[:partition]) if partition else frozenset()
 

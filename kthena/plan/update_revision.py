@@ -62,6 +62,9 @@ def find_target(snapshot: Snapshot, live: LiveSpec, record: Record, cache: Cache
     if refused and refused.value[0] in (write.name for write in revision_writes(target, live)):
         delay = min(_MAX_RETRY_SECONDS, _FIRST_RETRY_SECONDS * 2 ** min(refused.failures, 16))
         if effects.waits_until(refused.at + delay):
+            if record.digest == live.data.written_digest:
+                # The spec is unedited, and someone has deleted its revision. The spec itself will do meanwhile.
+                return replace(target, history=History(target.history.revisions), refusal=refused.value[1]), effects
             return replace(_taken_over(last, live, pods, store=False), refusal=refused.value[1]), effects
     return target, effects
 

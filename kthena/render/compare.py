@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from kthena.api.models import PodTemplate
 from kthena.api.names import Label
-from kthena.k8s.objects import Object, without_nulls
+from kthena.k8s.objects import Object, differences, without_nulls
 from kthena.plugins.cluster import Cluster
 from kthena.plugins.instance import HookError
 from kthena.render.blueprint import Blueprint
@@ -21,7 +21,12 @@ def compare_rendered(old: Blueprint, new: Blueprint, role: str, cluster: Cluster
         return Comparison.SAME
     try:
         for worker in range(min(2, new.roles[role].worker_replicas + 1)):
-            if _meaning(old, role, worker, cluster) != _meaning(new, role, worker, cluster):
+            before, after = (_meaning(each, role, worker, cluster) for each in (old, new))
+            if before == after:
+                continue
+            # A plugin that is not deterministic, as with a random id, must not make every role differ.
+            noise = {path for path, _, _ in differences(before, _meaning(old, role, worker, cluster))}
+            if any(path not in noise for path, _, _ in differences(before, after)):
                 return Comparison.REPLACE
     except HookError:
         return Comparison.UNKNOWN

@@ -49,7 +49,7 @@ def read_live(raw: Object, builder: ChainBuilder, cluster: Cluster, *, admitting
     )
     if listed.problems and not problems:
         live.reason = "InvalidPlugin"
-    # Plugins may rely on the core's rules.
+    # `validate_spec` is called only on a spec that has passed the core's own rules.
     if not problems:
         _ask_plugins(live, listed, cluster)
     if not live.problems:

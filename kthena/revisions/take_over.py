@@ -27,7 +27,10 @@ def completed(history: History, live: RevisionData, role_hashes: RoleHashes, *, 
 def with_vouched_revisions(
     history: History, live: RevisionData, status: Object, running: Collection[str], role_hashes: RoleHashes
 ) -> History:
-    """Stores the live spec under the missing labels that, by a status which has observed it, were made from it."""
+    """Upstream's status has observed the live spec, so pods that it calls updated were made from that spec.
+
+    If their ControllerRevision is missing, the spec is stored under their label.
+    """
     update, finished = (
         status.get("updateRevision"),
         (status.get("updatedReplicas") or 0) == (status.get("replicas") or 0),

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from kthena.state.pods import PodView
-from kthena.state.record import GroupRecord, ReplicaRecord
+from kthena.state.record import GroupRecord, ReplicaRecord, Teardown
 
 ReplicaId = tuple[str, int]
 """A role and an ordinal, within a group."""
@@ -26,6 +26,19 @@ class ObservedGroup(NamedTuple):
     def replicas(self) -> Iterator[ObservedReplica]:
         for ordinal, record in self.record.replicas:
             yield ObservedReplica(ordinal, record, self.pods.get((record.role, ordinal), {}))
+
+    @property
+    def needed_roles(self) -> set[str]:
+        """Those without which it cannot serve. A role that is only being added is not among them."""
+        staying = (record for _, record in self.record.replicas if record.teardown is not Teardown.REMOVE)
+        return {record.role for record in staying if not record.newcomer}
+
+    @property
+    def in_traffic(self) -> bool:
+        """By its labels: every role that it needs has a ready entry pod with the serving label."""
+        entries = ((role, pods.get(0)) for (role, _), pods in self.pods.items())
+        serving = {role for role, pod in entries if pod and pod.ready and pod.serving}
+        return bool(serving) and self.needed_roles <= serving
 
     def with_replicas(self, changed: Mapping[ReplicaId, ReplicaRecord | None]) -> "ObservedGroup":
         """Adds or changes these replicas, and drops those given as `None`."""

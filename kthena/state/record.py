@@ -16,6 +16,10 @@ from kthena.api import names
 from kthena.k8s.kinds import Kind
 from kthena.k8s.objects import Object, digest
 
+Parked = dict[str, tuple[tuple[str, int], ...]]
+"""The revisions that units had when the last of them was removed: in ordinal order, each with its count. The key is a
+role's name, or empty for the groups."""
+
 
 class Teardown(StrEnum):
     """Why a unit's pods are being deleted, which says what happens once they are gone."""
@@ -44,6 +48,8 @@ class ReplicaRecord(NamedTuple):
     revision: str
     whole: bool = False
     """All its pods have existed at once, so a missing one was lost and not merely never made."""
+    newcomer: bool = False
+    """It brings its role to a group that was serving without it, and has not been available yet."""
     surge: bool = False
     teardown: Teardown | None = None
     draining: bool = False
@@ -113,9 +119,10 @@ class Record:
     """Where plugins' conditions sit in the tree, which the status stores flat."""
     groups: dict[int, GroupRecord] = field(default_factory=dict)
     chain: tuple[Object, ...] | None = None
-    """The last valid `spec.plugins`, expanded. `None` while the spec is valid and has the chain that `update` holds."""
-    parked: tuple[tuple[str, int], ...] = ()
-    """The revisions of protected groups that a stop or a scale-down has removed: in order, each with its count."""
+    """The last valid `spec.plugins`, expanded. `None` when it equals the list in the update revision."""
+    recovery: tuple[str, int] | None = None
+    """The last valid recovery policy and grace period, unless they are the defaults."""
+    parked: Parked = field(default_factory=dict)
     unknown: bytes = b""
 
 

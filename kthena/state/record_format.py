@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from operator import itemgetter
-from typing import Annotated, Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import orjson
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
@@ -11,14 +11,14 @@ from kthena.api.models import PluginEntry
 from kthena.api.validation import MAX_PODS
 from kthena.k8s.kinds import Kind
 from kthena.k8s.objects import Object, canonical, format_path
-from kthena.state.record import Failures, GroupRecord, Record, ReplicaRecord, Steering, Teardown
+from kthena.state.record import Failures, GroupRecord, Parked, Record, ReplicaRecord, Steering, Teardown
 
 RECORD_VERSION = 1
 DATA_KEY = "record"
 # Far above any real record. An edited range of ordinals must not be able to exhaust our memory.
 _MAX_UNITS = 4 * MAX_PODS
 # These came after the first release, which stores every other top-level key even at its default.
-_OMITTED_AT_DEFAULT = ("chain", "parked")
+_OMITTED_AT_DEFAULT = ("chain", "recovery", "parked")
 _T = TypeVar("_T", bound=Hashable)
 
 
@@ -69,6 +69,7 @@ class _Units(_Stored):
 class _Replicas(_Units):
     role: str
     whole: bool = False
+    newcomer: bool = False
     health: _Failures = Field(default_factory=_Failures)
 
 
@@ -102,11 +103,12 @@ class _Record(_Stored):
     request: str = ""
     annotations: str = ""
     invalid: bool = False
-    inherited: dict[str, str | int | None] = {}
+    inherited: Object = {}
     parents: dict[str, str] = {}
     groups: list[_Groups]
     chain: tuple[PluginEntry, ...] | None = None
-    parked: tuple[tuple[str, Annotated[int, Field(ge=0, le=_MAX_UNITS)]], ...] = ()
+    recovery: tuple[Literal["None", "RoleRecreate", "ServingGroupRecreate"], int] | None = None
+    parked: Parked = {}
 
 
 class _Version(_Stored):
@@ -126,6 +128,16 @@ def decode(config_map: Object) -> Record:
         raise DamagedRecordError(f"ConfigMap {name}, {place}: {first['msg']}") from None
     if sum(groups.count * max(1, sum(each.count for each in groups.replicas)) for groups in stored.groups) > _MAX_UNITS:
         raise DamagedRecordError(f"ConfigMap {name}, data.{DATA_KEY}.groups: has more than {_MAX_UNITS} units")
+    try:
+        record = _record(stored)
+        encode(record)
+    except TypeError as error:
+        # JSON that can be read but not written again, such as an integer of more than 64 bits.
+        raise DamagedRecordError(f"ConfigMap {name}, data.{DATA_KEY}: {error}") from None
+    return record
+
+
+def _record(stored: _Record) -> Record:
     return Record(
         **stored.fields("version", "kinds", "steering", "groups", "chain"),
         kinds=frozenset(Kind(*kind) for kind in stored.kinds),
@@ -148,8 +160,10 @@ def _group(stored: _Groups) -> GroupRecord:
 
 
 def encode(record: Record) -> str:
-    fields = {key: value for key, value in vars(record).items() if key not in _OMITTED_AT_DEFAULT}
-    fields |= {key: getattr(record, key) for key in _OMITTED_AT_DEFAULT if getattr(record, key) != getattr(Record, key)}
+    blank = vars(Record())
+    fields = {
+        key: value for key, value in vars(record).items() if key not in _OMITTED_AT_DEFAULT or value != blank[key]
+    }
     fields |= {
         "version": RECORD_VERSION,
         "kinds": sorted([kind.api_version, kind.kind, kind.plural, kind.namespaced] for kind in record.kinds),

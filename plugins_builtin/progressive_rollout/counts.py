@@ -37,20 +37,22 @@ class Fleet:
             (group for group in steered if group.revision != goal and not group.leaving),
             key=lambda group: (group.can_serve, not group.cause, not group.draining, age.get(group.revision, len(age))),
         )
+        others = [group for group in groups if not group.leaving and (group.protected or group.revision != goal)]
+        self._others_are_short = any(group.can_serve and not group.available for group in others)
+        self._all_are_short = not any(group.available for group in groups)
         self.available = sum(map(self._is_up, self.new))
         self.protected_down = [group for group in groups if group.protected and not group.can_serve]
-        self._settled = [group for group in groups if not group.leaving and (group.protected or group.revision != goal)]
 
     def _is_up(self, group: GroupState) -> bool:
-        """A new revision must prove itself whole. On the way back, a group that serves and cannot grow will do."""
-        return group.available or (self.returning and group.can_serve and group.cause is not None)
+        """Going forward, only an available group counts. In a rollback, so does one that serves but cannot grow."""
+        cannot_grow = group.cause is not None or self._all_are_short
+        return group.available or (self.returning and group.can_serve and cannot_grow)
 
-    @property
-    def waits_for_scale_up(self) -> bool:
-        """The new groups serve, and lack only replicas that the other groups lack too."""
-        others_are_short = any(group.can_serve and not group.available for group in self._settled)
+    def waits_for_scale_up(self, size: int) -> bool:
+        """The new groups serve, and lack only replicas that the others lack too, or that were added since they had
+        `size` pods."""
         blameless = all(group.can_serve and (group.cause or _NO_ROOM).startswith(_NO_ROOM) for group in self.new)
-        return bool(self.new) and others_are_short and blameless
+        return bool(self.new) and blameless and (self._others_are_short or any(each.size > size for each in self.new))
 
     @property
     def returning(self) -> bool:

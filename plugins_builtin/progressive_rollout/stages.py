@@ -98,6 +98,10 @@ class Stages:
                 state.stage, state.rolled_back = None, True
             return self._roll_back() if state.rolled_back and self._can_roll_back else self._hold()
         fleet = self._fleet(self._update)
+        if not fleet.replicas and state.stage and not any(group.protected for group in self._groups):
+            # Scaled to zero. The stage is kept, or the groups would all come back on the revision that is on trial.
+            _stop_clocks(state.stage, self._rollout.now)
+            return Step(counts={}, accepts=self._accepted(), conditions=[Condition(CONDITION, True, "ScaledToZero")])
         if not fleet.replicas:
             state.stage = None
         elif state.stage is None and self._has_work():
@@ -161,7 +165,9 @@ class Stages:
             stage.unready = Stopwatch()
         stage.replicas, stage.created = fleet.replicas, target if ready else max(stage.created, asked)
         # A drain, a wait for a protected group and a scale-up that does not fit say nothing about the new revision.
-        held_up = (bool(fleet.protected_down) and fleet.available == len(fleet.new)) or fleet.waits_for_scale_up
+        stage.size = stage.size or max((group.size for group in fleet.new), default=0)
+        held_up = bool(fleet.protected_down) and fleet.available == len(fleet.new)
+        held_up = held_up or fleet.waits_for_scale_up(stage.size)
         stage.unready.run(not (ready or held_up or any(group.draining for group in fleet.old)), now)
         if fleet.has_reached(target) or (stage.proven and fleet.available >= min(stage.proven, target)):
             stage.proven = min(fleet.available, target)

@@ -32,6 +32,8 @@ class Stage(BaseModel):
     """The replicas that it last worked toward, by which a halted stage tells a scale-down from its own surge."""
     created: int = 0
     """The most groups that it has asked for. Only more than that restart the clock, so flapping cannot."""
+    size: int = 0
+    """The pods in each of the goal's groups when it first saw one, by which it knows that a role has grown."""
     proven: int = 0
     """Once it has finished: the goal's groups that must stay available. Those of a scale-up join when ready."""
     cleared: bool = False

@@ -2,17 +2,17 @@
 
 import pytest
 
-from tests.support.plugins import DEPLOYMENT
+from tests.support.plugins import DEPLOYMENT, STATEFUL_SET
 from tests.support.site import SERVICE
-from tests.support.specs import plugin, role, serving
+from tests.support.specs import plugin, role, serving, template
 
 EXTERNAL_NAME = {"spec": {"type": "ExternalName", "externalName": "elsewhere.example"}}
 ORDINARY = {"selector": {"app": "a"}, "ports": [{"name": "http", "port": 80}]}
 
 
-def declare(site, kind, spec):
-    body = {"apiVersion": kind.api_version, "kind": kind.kind, "metadata": {"name": "a"}, "spec": spec}
-    site.up(serving(plugins=[plugin("declare", objects=[body])]))
+def declare(site, kind, spec, by="declare", name="a"):
+    body = {"apiVersion": kind.api_version, "kind": kind.kind, "metadata": {"name": name}, "spec": spec}
+    site.up(serving(plugins=[plugin(by, objects=[body])]))
 
 
 def edit_and_wait(site, kind, name, patch):
@@ -88,3 +88,29 @@ def test_a_deployment_gets_its_strategy_and_its_probe_handler_back(site):
     )
 
     assert after == before
+
+
+def test_a_replaceable_companion_is_made_again_however_the_server_words_its_refusal(site):
+    labels = {"app": "a"}
+    spec = {
+        "replicas": 0,
+        "selector": {"matchLabels": labels},
+        "template": template() | {"metadata": {"labels": labels}},
+    }
+    declare(site, STATEFUL_SET, spec | {"serviceName": "old"}, by="redeclare")
+    site.until(lambda: site.get(STATEFUL_SET, "a"), "the companion")
+
+    declare(site, STATEFUL_SET, spec | {"serviceName": "new"}, by="redeclare")
+
+    site.until(lambda: (site.get(STATEFUL_SET, "a") or {}).get("spec", {}).get("serviceName") == "new", "a new one")
+
+
+def test_a_replaceable_companion_is_kept_when_its_successor_would_be_invalid(site):
+    declare(site, SERVICE, ORDINARY, by="redeclare", name="immutable")
+    before = site.until(lambda: site.get(SERVICE, "immutable"), "the companion")
+
+    declare(site, SERVICE, ORDINARY | {"ports": [{"name": "http", "port": 99999}]}, by="redeclare", name="immutable")
+
+    site.condition("Reconciled", False, "UpdateRefused")
+    site.settled()
+    assert site.get(SERVICE, "immutable") == before

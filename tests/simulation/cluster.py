@@ -37,7 +37,18 @@ class Warm(Plugin):
         self.answer(pod)
 
 
-REGISTRY = Registry(CLASSES | {"warm": Warm})
+class Cool(Plugin):
+    """A drain hook, which ends as the ready hook does."""
+
+    def drain_limit(self):
+        return 100
+
+    @hookimpl
+    def on_pod_drain(self, pod):
+        Warm.answer(pod)
+
+
+REGISTRY = Registry(CLASSES | {"warm": Warm, "cool": Cool})
 
 
 class Server:

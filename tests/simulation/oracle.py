@@ -98,6 +98,7 @@ class Oracle:
         self._in_force = {}
         """The last valid spec as of each generation."""
         self._deleted, self._forfeit, self._cold = set(), set(), set()
+        self._disturbed, self._left_traffic = set(), {}
 
     def edited(self, serving, *, valid):
         generation, spec = serving["metadata"]["generation"], serving["spec"]
@@ -119,6 +120,10 @@ class Oracle:
     def forfeit(self, group):
         """The group's present pods may go whatever the budget says, as when recovery is to rebuild it whole."""
         self._forfeit |= {uid(pod) for pod in self.pods() if place(pod)[0] == group}
+
+    def disturb(self, group):
+        """One of the group's pods fails, so none of them need be drained."""
+        self._disturbed |= {uid(pod) for pod in self.pods() if place(pod)[0] == group}
 
     def has_seen(self, image):
         return any(shape[1] == image for template in self._templates for shape in template)
@@ -147,12 +152,27 @@ class Oracle:
             self._check_create(spec, subject)
             (self._cold.add if has_ready_hook(spec) else self._cold.discard)(name)
         elif verb == "delete":
+            self._check_drained(spec, subject)
             self._check_loss(spec, subject, deleting=True)
             self._deleted.add(uid(subject))
         elif is_labelled(subject) and not is_labelled(self.simulation.server.pods[name]):
             self._check_warm(subject)
         elif not is_labelled(subject) and is_labelled(self.simulation.server.pods[name]):
             self._check_loss(spec, subject, deleting=False)
+            self._left_traffic[uid(subject)] = self.simulation.server.now
+
+    def _check_drained(self, spec, victim):
+        group = [pod for pod in self.pods() if place(pod)[0] == place(victim)[0]]
+        known = {uid(pod) for pod in self._known_pods() if is_ready(pod)}
+        if not all(uid(pod) in known and uid(pod) not in self._disturbed for pod in group):
+            return
+        entry = next(
+            (pod for pod in group if place(pod) == place(victim) and pod["metadata"]["name"].endswith("-0")), None
+        )
+        seconds = spec["plugins"][0]["config"]["drainSeconds"]
+        if entry and seconds:
+            out_for = self.simulation.server.now - self._left_traffic.get(uid(entry), 0)
+            assert not is_labelled(entry) and out_for >= seconds, f"{victim['metadata']['name']} was not drained"
 
     def _check_warm(self, entry):
         gated = [pod for pod in self.pods() if place(pod) == place(entry) and pod["metadata"]["name"] in self._cold]

@@ -15,7 +15,7 @@ from kthena.client.store import State
 from kthena.controller import reconciler
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
 from kthena.plan import budgets as limits
-from kthena.plan import scaling
+from kthena.plan import drain, scaling
 from kthena.plan.cache import Cache
 from kthena.plan.planner import plan, status_after
 from kthena.state.snapshot import Outcome
@@ -62,7 +62,7 @@ class Machine(RuleBasedStateMachine):
             role(name, self.counts[name], workers, template(image) | listed, **(budget if self.mode == "roles" else {}))
             for name, (image, workers) in self.shapes.items()
         ]
-        chain = [plugin("routed")]
+        chain = [plugin("routed", drainSeconds=self.drain[0]), *[plugin("cool")] * self.drain[1]]
         if self.hooked or self.mistake == "hook config":
             chain.append(plugin("warm", typo=1) if self.mistake == "hook config" else plugin("warm"))
         if self.mistake == "plugin name":
@@ -103,9 +103,11 @@ class Machine(RuleBasedStateMachine):
         budget=budgets,
         policy=st.sampled_from(["RoleRecreate", "None", "ServingGroupRecreate"]),
         hooked=st.booleans(),
+        drain=st.tuples(st.sampled_from([0, 10, 10]), st.booleans()),
     )
-    def start(self, replicas, budget, policy, hooked):
-        self.hooked = hooked
+    def start(self, replicas, budget, policy, hooked, drain=(0, False)):
+        """`drain` is the route's seconds, and whether there is a drain hook."""
+        self.hooked, self.drain = hooked, drain
         self.replicas, self.budget = min(replicas, 2) if self.mode == "roles" else replicas, budget
         self.policy = "RoleRecreate" if (self.mode, policy) == ("roles", "ServingGroupRecreate") else policy
         self.apply()
@@ -200,7 +202,7 @@ class Machine(RuleBasedStateMachine):
         spec = self.manifest()["spec"]
         before = self.oracle.protected(spec)
         self.stop(then, briefly=False)
-        self.simulation.run()
+        self.simulation.settle()
         assert not self.oracle.pods(), "a pod outlived the stop"
         if restart:
             self.simulation.restart()
@@ -220,6 +222,7 @@ class Machine(RuleBasedStateMachine):
     @rule(choice=some, what=st.sampled_from(["ready", "unready", "exited", "crashed", "evicted", "deleted", "gone"]))
     def pod_event(self, choice, what):
         for name in self.pick(choice):
+            self.oracle.disturb(place(self.server.pods[name])[0])
             if self.policy == "ServingGroupRecreate" and what not in ("ready", "unready"):
                 self.oracle.forfeit(place(self.server.pods[name])[0])
             if what in ("deleted", "gone"):
@@ -261,6 +264,7 @@ class Machine(RuleBasedStateMachine):
         for _ in range(rounds):
             self.simulation.run_nodes()
             self.simulation.quiesce()
+            self.server.now += self.drain[0] / 2
 
     def teardown(self):
         """The faults stop, and the user ends on a template that works."""
@@ -324,6 +328,10 @@ def looser(function, **change):
     return lambda *arguments: function(*(loosened(each) if isinstance(each, Budget) else each for each in arguments))
 
 
+def hasty(ctx, stop, record, rules, effects):
+    return record.drained_at is not None
+
+
 @pytest.mark.parametrize(
     ("module", "name", "broken", "complaint"),
     [
@@ -335,8 +343,9 @@ def looser(function, **change):
         ),
         (limits, "surge_ordinals", looser(limits.surge_ordinals, max_surge=1), "exceeded maxSurge"),
         (scaling, "_revision_for_new_replica", lambda ctx, *_: ctx.update, "mixed a group's templates"),
+        (drain, "_is_drained", hasty, "was not drained"),
     ],
-    ids=["max-unavailable", "max-surge", "templates"],
+    ids=["max-unavailable", "max-surge", "templates", "drain"],
 )
 def test_a_broken_planner_is_caught(monkeypatch, module, name, broken, complaint):
     monkeypatch.setattr(module, name, broken)

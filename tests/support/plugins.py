@@ -1,6 +1,7 @@
 """Plugins that the shared controller loads with --plugin."""
 
 import asyncio
+import json
 import time
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +12,7 @@ CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps")
 SERVICE = Kind("v1", "Service", "services")
 DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments")
 SECRET = Kind("v1", "Secret", "secrets")
+STATEFUL_SET = Kind("apps/v1", "StatefulSet", "statefulsets")
 JOB = Kind("batch/v1", "Job", "jobs")
 PRIORITY_CLASS = Kind("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", namespaced=False)
 
@@ -82,6 +84,10 @@ class Declare(Plugin):
         return self.objects
 
 
+class Redeclare(Declare):
+    writes = replaceable = (SERVICE, STATEFUL_SET)
+
+
 class RunJob(Plugin):
     """Declares a Job, whose image cannot be changed in place."""
 
@@ -133,6 +139,41 @@ class Routed(Plugin):
         return Drain(seconds=self.drain_seconds)
 
 
+class Witness(Plugin):
+    """Logs each call of the hooks that do I/O to `folder/log`. A hook fails while `folder/HOOK.fail` exists, and
+    hangs while `folder/HOOK.hang` does."""
+
+    folder: str
+    limit: float = 60
+
+    def drain_limit(self):
+        return self.limit
+
+    def _note(self, hook, about):
+        with Path(self.folder, "log").open("a") as log:
+            print(json.dumps([hook, time.time(), about]), file=log, flush=True)
+        if Path(self.folder, f"{hook}.fail").exists():
+            raise ConnectionError("the registry is down")
+        while Path(self.folder, f"{hook}.hang").exists():
+            time.sleep(0.05)
+
+    @hookimpl
+    def on_pod_ready(self, pod):
+        self._note("ready", pod)
+
+    @hookimpl
+    def on_pod_drain(self, pod):
+        self._note("drain", pod)
+
+    @hookimpl
+    def on_pod_removed(self, pod):
+        self._note("removed", pod)
+
+    @hookimpl
+    def on_event(self, event):
+        self._note("event", event._asdict())
+
+
 class SameHash(Plugin):
     @hookimpl
     def revision_hash(self):
@@ -141,10 +182,12 @@ class SameHash(Plugin):
 
 CLASSES = {
     "stamp": Stamp,
+    "witness": Witness,
     "gate": Gate,
     "async-gate": AsyncGate,
     "flaky": Flaky,
     "declare": Declare,
+    "redeclare": Redeclare,
     "run-job": RunJob,
     "rerun-job": RerunJob,
     "upgradable": Upgradable,

@@ -12,6 +12,8 @@ from tests.support.data import files, needs_data
 from tests.support.specs import BY_ROLE, plugin, role, rolling, serving, template
 from tests.unit.command_line import kthena
 
+ROUTE = plugin("gateway-route", gateways=[{"name": "edge"}])
+
 
 def test_render_prints_the_revision_then_companions_then_pods_as_yaml_or_json():
     manifest = serving(role(workers=1), replicas=2)
@@ -173,6 +175,22 @@ def test_diff_counts_groups_and_warns_of_an_outage(diff, spec, replaced, fewest,
     assert [each["replaced"] for each in result["roles"]] == replaced
     assert (result["fewestServing"], result["mostExisting"], result["outage"]) == (fewest, most, fewest == 0)
     assert ("WARNING: this edit means an outage" in diff(old, new).out) == (fewest == 0)
+
+
+@pytest.mark.parametrize(
+    ("spec", "line"),
+    [
+        ({}, "none, so pods are stopped at once"),
+        ({"plugins": [ROUTE]}, "4 groups, each with 10 s out of traffic\n"),
+        (
+            {"plugins": [ROUTE, plugin("request-drain")], "rolloutStrategy": BY_ROLE},
+            "4 role replicas, each with 10 s out of traffic, then up to 300 s for drain hooks",
+        ),
+    ],
+)
+def test_diff_includes_the_drains(diff, spec, line):
+    assert f"  drains: {line}" in diff(two_roles(**spec), two_roles("app:v2", **spec)).out
+    assert "drains:" not in diff(two_roles(**spec), two_roles(**spec)).out
 
 
 def test_diff_blames_a_plugin_only_for_the_roles_in_its_scope(diff):

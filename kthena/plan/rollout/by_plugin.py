@@ -93,7 +93,7 @@ def _new_groups(
     ]
     if present + len(protected) < budget.partition:
         return protected
-    # Above the protected groups, so that a new one cannot push one of them over the line.
+    # The partition protects the lowest ordinals, so a new lower one would take protection from an old group.
     above = groups.free_ordinals(1 + max((*groups.protected, *ordinals), default=-1))
     return [*protected, *zip(above, wanted, strict=False)]
 
@@ -101,7 +101,7 @@ def _new_groups(
 def _revision_to_protect(
     ctx: PlanContext, groups: Fleet[Group], position: int, counts: Mapping[str, int], current: str
 ) -> str:
-    """With no old group left to go by, a step that has left the update revision says which one is wanted."""
+    """After a rollback with no old group left, it is the revision that the step asks for."""
     revision = scaling.revision_for_new_group(ctx, groups, position, current)
     if revision != ctx.update or revision in counts:
         return revision

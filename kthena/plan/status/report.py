@@ -1,6 +1,7 @@
 """The status, as a pure function of what a plan found and of the writes that failed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from kthena.api import names
@@ -23,12 +24,18 @@ class Report(NamedTuple):
     """For the next snapshot."""
 
 
-def report(findings: Findings, found: Sequence[Trouble], failures: Sequence[Trouble], *, recorded: bool) -> Report:
-    """If the plan could not be `recorded`, none of it was carried out, and the status is of the groups before it."""
+def report(
+    findings: Findings, found: Sequence[Trouble], failures: Sequence[Trouble], untouched: Collection[int] | None
+) -> Report:
+    """`untouched` has the groups that stand as they did before the plan, or is `None` if none of it was carried out."""
     ctx, state = findings.ctx, findings.decided
-    if not recorded:
-        is_waiting = bool(ctx.record.steering and ctx.record.steering.waiting)
-        state = progress(ctx, findings.course.strategy, findings.assessed, is_waiting=is_waiting)
+    if untouched is None or untouched:
+        groups, steering = findings.assessed, ctx.record.steering
+        if untouched:
+            before, steering = {group.ordinal: group for group in groups.units}, findings.course.steering
+            units = [before[each.ordinal] if each.ordinal in untouched else each for each in state.groups.units]
+            groups = replace(groups, units=units)
+        state = progress(ctx, findings.course.strategy, groups, is_waiting=bool(steering and steering.waiting))
     of_spec = [Trouble(ctx.live.reason, str(problem)) for problem in ctx.live.problems]
     of_spec += [Trouble("PluginFailed", str(ctx.target.error))] if ctx.target.error else []
     of_spec += filter(None, [ctx.refusal])
@@ -62,7 +69,7 @@ def _counts(ctx: PlanContext, state: Progress, current_revision: str) -> Object:
     spec, standing = ctx.spec, [group for group in state.groups.units if group.teardown is None]
     existing, available = len(state.groups.units), sum(group.available for group in standing)
     # While the spec's revision cannot be stored, no group is on it.
-    updated = 0 if ctx.target.refusal else sum(group.current for group in standing)
+    updated = 0 if ctx.target.refusal and not ctx.valid else sum(group.current for group in standing)
     finished = spec.rolling_update.partition is None and existing == updated == available == spec.replicas
     status: Object = {
         "observedGeneration": ctx.serving.metadata.generation,

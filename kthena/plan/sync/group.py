@@ -67,7 +67,7 @@ def _sync_standing(ctx: PlanContext, children: Children, group: Group, allowance
     """Says whether all of its companions are known."""
     standing = [replica for replica in group.replicas if replica.teardown is None]
     # Under the other policies, a replica that has lost a pod is rebuilt.
-    refills = ctx.spec.recovery_policy == "None"
+    refills = ctx.recovery.policy == "None"
     lacking = [each for each in standing if each.missing and (refills or not each.record.whole)]
     lacking = [] if group.draining else lacking
     if lacking and all(allowance.creates[each.revision, each.role] >= MAX_CREATES for each in lacking):

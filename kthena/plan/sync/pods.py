@@ -9,7 +9,7 @@ from kthena.k8s.objects import Object
 from kthena.k8s.times import format_time
 from kthena.plan.actions import Effects, Write
 from kthena.plan.context import PlanContext
-from kthena.plan.drain import has_drain_hooks
+from kthena.plan.drain import drain_hooks
 from kthena.plan.sync.ready_hooks import hook_annotations
 from kthena.plan.sync.steps import Step
 from kthena.plan.sync.stuck import report_if_stuck
@@ -42,7 +42,7 @@ def existing_pods(
         if unit.draining:
             nearest = ctx.revisions.nearest(replica.revision, replica.role)
             # If it is taken back after its drain hooks, it needs its ready hooks again.
-            if pod.hooks_done and unit.drained_at and nearest and has_drain_hooks(nearest, pod):
+            if pod.hooks_done and unit.drained_at and nearest and drain_hooks(nearest, pod).values:
                 metadata["annotations"] = {names.READY_HOOKS_DONE: None}
         elif blueprint and blueprint.chain.implementing("on_pod_ready"):
             annotations = hook_annotations(ctx, blueprint, pod, effects)

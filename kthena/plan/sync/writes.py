@@ -100,6 +100,8 @@ def _claims(
 
 def _surplus_revisions(ctx: PlanContext, in_use: set[str]) -> Iterator[tuple[Step, Write]]:
     named = {ctx.update, *(ctx.old_status.get(key, "") for key in ("currentRevision", "updateRevision"))}
-    for each in ctx.target.history.surplus(in_use | named, ctx.spec.revision_history_limit) if ctx.valid else ():
+    # Old revisions may be what fills the quota that refuses the new one.
+    may_prune = ctx.valid or ctx.target.refusal
+    for each in ctx.target.history.surplus(in_use | named, ctx.spec.revision_history_limit) if may_prune else ():
         name = names.revision_name(ctx.serving.name, each.label)
         yield Step.DELETE_REVISIONS, Write("delete", CONTROLLER_REVISION, name, uid=each.uid)
