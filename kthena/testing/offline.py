@@ -13,7 +13,7 @@ from kthena.api.pod_schema import pod_spec_problems
 from kthena.api.problems import UserError
 from kthena.k8s.kinds import POD, Kind
 from kthena.k8s.labels import is_label_key, is_label_value
-from kthena.k8s.objects import Object, clone, differences, find_condition, format_path, pack
+from kthena.k8s.objects import Object, clone, differences, find_condition, format_path, merge_patch, pack
 from kthena.k8s.quantity import parse_quantity, same_quantity
 from kthena.manifests.documents import Document
 from kthena.manifests.files import Manifests, read_manifests
@@ -21,14 +21,20 @@ from kthena.offline import render as preview
 from kthena.offline.simulator import MemoryWorld, Simulator
 from kthena.plan.assess import Assessment, assess
 from kthena.plan.cache import Cache
+from kthena.plan.listeners import Listeners
 from kthena.plan.plugin_view import serving_context
 from kthena.plugins import calls
 from kthena.plugins.base import Plugin
+from kthena.plugins.chain import Chain
 from kthena.plugins.cluster import StaticSource
+from kthena.plugins.contexts import PodContext
 from kthena.plugins.operator_settings import OperatorChoices
 from kthena.plugins.registry import Registry
+from kthena.plugins.results import Event
 from kthena.plugins.steering import Check
 from kthena.render.blueprint import Blueprint
+from kthena.state.pods import view_pod
+from kthena.state.roster import Listed
 
 Manifest = Object | str | os.PathLike[str]
 Plugins = Mapping[str, type[Plugin]]
@@ -68,14 +74,37 @@ class Rendered:
 
     def run_ready_hooks(self, pod: str, *, ip: str) -> None:
         """Really calls `on_pod_ready`, in chain order, as if the pod were at that address. Raises `Rejected`."""
-        self.get("Pod", pod)
-        assessed, blueprint = self._assess()
-        body, place = self._simulator.world.body(POD, pod), names.parse_pod_name(assessed.ctx.serving.name, pod)
-        assert place is not None
-        body["status"]["podIP"] = ip
-        ctx = blueprint.pod_context(assessed.ctx.cache.cluster(), *place)
-        for _, instance in blueprint.chain.ready_hooks(ctx.role_name, entry=ctx.is_entry):
+        body, (chain, ctx) = self._pod(pod, ip), self._pod_context(pod)
+        for _, instance in chain.ready_hooks(ctx.role_name, entry=ctx.is_entry):
             _run(calls.on_pod_ready(instance, pack(body), ctx))
+
+    def run_drain_hooks(self, pod: str, *, ip: str) -> None:
+        """Really calls `on_pod_drain`, in chain order, with the pod out of traffic. Raises `Rejected`.
+
+        Nothing is retried. An `async def` hook that outlasts its `drain_limit()` is cancelled, and fails.
+        """
+        body, (chain, ctx) = self._pod(pod, ip), self._pod_context(pod)
+        labels = dict.fromkeys((names.Label.SERVING, names.Label.SERVING_REVISION))
+        body = merge_patch(body, {"metadata": {"labels": labels, "annotations": {names.READY_HOOKS_DONE: None}}})
+        hooks, errors = chain.drain_hooks(ctx.role_name, entry=ctx.is_entry)
+        if errors:
+            raise Rejected(str(errors[0]))
+        for instance, limit in hooks:
+            _run(calls.on_pod_drain(instance, pack(body), ctx), limit)
+
+    def run_removed_hooks(self, pod: str, *, ip: str = "", node: str = "") -> None:
+        """Really calls `on_pod_removed`, with the few fields that the controller keeps of a pod. Raises `Rejected`."""
+        body = self._pod(pod, ip)
+        body["spec"]["nodeName"] = node
+        if listeners := Listeners.of(self._assess()[0].ctx):
+            for each in listeners.removal_calls(body["metadata"]["uid"], Listed.of(view_pod(body))):
+                _run(each.call)
+
+    def run_event_hooks(self, event: Event) -> None:
+        """Really calls `on_event`. Raises `Rejected` for a failure, which the controller would only log."""
+        if listeners := Listeners.of(self._assess()[0].ctx):
+            for each in listeners.event_calls(event):
+                _run(each.call)
 
     def deletion_costs(self, nodes: Mapping[str, str] | None = None) -> dict[str, int]:
         """The chain's score for each group, by name. `nodes` maps pod names to the nodes that they are on."""
@@ -101,6 +130,18 @@ class Rendered:
             for instance in blueprint.chain.implementing("check_rollout")
         ]
 
+    def _pod(self, name: str, ip: str) -> Object:
+        self.get("Pod", name)
+        body = self._simulator.world.body(POD, name)
+        body["status"]["podIP"] = ip
+        return body
+
+    def _pod_context(self, name: str) -> tuple[Chain, PodContext]:
+        assessed, blueprint = self._assess()
+        place = names.parse_pod_name(assessed.ctx.serving.name, name)
+        assert place is not None
+        return blueprint.chain, blueprint.pod_context(assessed.ctx.cache.cluster(), *place)
+
     def _assess(self, nodes: Mapping[str, str] | None = None) -> tuple[Assessment, Blueprint]:
         simulator, world = self._simulator, MemoryWorld(self._outside)
         for kind, children in simulator.world.holdings().objects.items():
@@ -117,12 +158,18 @@ class Rendered:
         return assessed, blueprint
 
 
-def _run(call: calls.BlockingCall) -> Any:
+def _run(call: calls.BlockingCall, limit: float | None = None) -> Any:
     # pytest imports this module at every start, and asyncio is slow to import.
     import asyncio
 
     async def awaited(result: Awaitable[Any]) -> Any:
-        return await result
+        try:
+            async with asyncio.timeout(limit) as timer:
+                return await result
+        except TimeoutError:
+            if timer.expired():
+                raise TimeoutError(f"did not drain the pod within {limit:g} s") from None
+            raise
 
     with _as_rejection():
         return call.run(lambda result: asyncio.run(awaited(result)))
