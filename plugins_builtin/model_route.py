@@ -4,10 +4,23 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, StrictInt
 
-from kthena import Condition, ConfigModel, Context, Kind, Label, Live, Problem, ServingContext, hookimpl, percentages
+from kthena import (
+    Condition,
+    ConfigModel,
+    Context,
+    Drain,
+    Kind,
+    Label,
+    Live,
+    Problem,
+    ServingContext,
+    hookimpl,
+    percentages,
+    stamp,
+)
 from plugins_builtin.routing.backends import at_revision, live_revisions, scope_problems, selector, serving_groups
 from plugins_builtin.routing.conditions import missing_crd, not_ready, ready, stopped
-from plugins_builtin.routing.config import DEFAULT_PORT, ParentReference, Port
+from plugins_builtin.routing.config import DEFAULT_DRAIN_SECONDS, DEFAULT_PORT, ParentReference, Port, Seconds
 from plugins_builtin.routing.names import backend_name
 from plugins_builtin.routing.objects import Object, app_labels, digest, manifest
 from plugins_builtin.routing.roles import SplitsRoles
@@ -67,6 +80,8 @@ class ModelRoute(SplitsRoles):
     """The role that prefills. Requests are split only when both roles exist."""
     decode_role: Live[str] = "decode"
     """The role that decodes."""
+    drain_seconds: Live[Seconds] = DEFAULT_DRAIN_SECONDS
+    """How long a pod keeps running after it has left traffic, before a planned stop."""
 
     @hookimpl
     def validate_spec(self, ctx: Context) -> Iterator[Problem]:
@@ -78,6 +93,13 @@ class ModelRoute(SplitsRoles):
         for revision in self._backends(ctx):
             yield self._server(ctx, revision)
         yield self._route(ctx)
+
+    @hookimpl
+    def drain_traffic(self, ctx: ServingContext) -> Drain:
+        """The router writes no status, so new weights count as taken up once they are in the cluster."""
+        name = self._route_name(ctx)
+        is_behind = ctx.cluster.get(MODEL_ROUTE, name) and not ctx.cluster.is_applied(self._route(ctx))
+        return Drain(seconds=self.drain_seconds, waiting=f"ModelRoute {name} to be updated" if is_behind else None)
 
     @hookimpl
     def status_conditions(self, ctx: ServingContext) -> Iterator[Condition]:
@@ -144,7 +166,7 @@ class ModelRoute(SplitsRoles):
             "parentRefs": [parent.to_json() for parent in self.gateways] or None,
             "rules": [{"name": "default", "targetModels": targets}],
         }
-        return manifest(MODEL_ROUTE, self._route_name(ctx), app_labels(ctx, _COMPONENT), spec=spec)
+        return stamp(manifest(MODEL_ROUTE, self._route_name(ctx), app_labels(ctx, _COMPONENT), spec=spec))
 
 
 def _server_name(ctx: Context, revision: str | None) -> str:

@@ -41,18 +41,42 @@ def route_condition(ctx: Context, wanted: Object) -> Condition:
 
 def _objections(ctx: Context, route: Object) -> Iterator[str]:
     for parent in route["spec"].get("parentRefs", ()):
-        # Policy controllers add entries of their own, with other conditions. Those of a former parent may linger.
-        verdicts = [
-            entry
-            for entry in _entries(route)
-            if identity(ctx, entry.get("parentRef", {})) == identity(ctx, parent) and entry_of(entry, "Accepted")
-        ]
+        verdicts = _verdicts(ctx, route, parent)
         if not verdicts:
             yield f"{parent['name']} has not accepted it yet"
         for entry in verdicts:
             for condition_type in ("Accepted", "ResolvedRefs"):
                 if why := objection(entry, condition_type, route):
                     yield f"at {parent['name']}, {why}"
+
+
+def awaited_uptake(ctx: Context, wanted: Object) -> str | None:
+    """What must happen before the gateways that use the route have it as `wanted`."""
+    name = wanted["metadata"]["name"]
+    live = ctx.cluster.get(HTTP_ROUTE, name)
+    if live is None:
+        return None
+    for parent, acceptance in _acceptances(ctx, live):
+        if is_stale(acceptance, live) or not ctx.cluster.is_applied(wanted):
+            return f"{parent} to accept the change to HTTPRoute {name}"
+    return None
+
+
+def _acceptances(ctx: Context, route: Object) -> Iterator[tuple[str, Object]]:
+    """The parents that have accepted some generation of the route, with the condition that says so."""
+    for parent in route["spec"].get("parentRefs", ()):
+        for entry in _verdicts(ctx, route, parent):
+            if (accepted := entry_of(entry, "Accepted")) and accepted.get("status") == "True":
+                yield parent["name"], accepted
+
+
+def _verdicts(ctx: Context, route: Object, parent: Object) -> list[Object]:
+    # Policy controllers add entries of their own, with other conditions. Those of a former parent may linger.
+    return [
+        entry
+        for entry in _entries(route)
+        if identity(ctx, entry.get("parentRef", {})) == identity(ctx, parent) and entry_of(entry, "Accepted")
+    ]
 
 
 def identity(ctx: Context, reference: Object) -> tuple[object, ...]:

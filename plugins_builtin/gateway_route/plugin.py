@@ -10,6 +10,7 @@ from kthena import (
     Condition,
     ConfigModel,
     Context,
+    Drain,
     Live,
     Picker,
     Plugin,
@@ -23,7 +24,7 @@ from plugins_builtin.gateway_route import backends, health
 from plugins_builtin.gateway_route.backends import backend, route_name, service_name
 from plugins_builtin.routing.backends import at_revision, live_revisions, scope_problems, selector
 from plugins_builtin.routing.conditions import stopped
-from plugins_builtin.routing.config import DEFAULT_PORT, DNS_NAME, ParentReference, Port
+from plugins_builtin.routing.config import DEFAULT_DRAIN_SECONDS, DEFAULT_PORT, DNS_NAME, ParentReference, Port, Seconds
 from plugins_builtin.routing.kinds import GATEWAY, HTTP_ROUTE
 from plugins_builtin.routing.objects import Object, annotate, app_labels, manifest
 
@@ -65,6 +66,8 @@ class GatewayRoute(Plugin):
     """Where the model is served; it is taken off before a request is passed on. `/NAMESPACE/NAME` when unset."""
     port: Live[Port | None] = None
     """The entry pods' port. When unset, the picker's, else 8000."""
+    drain_seconds: Live[Seconds] = DEFAULT_DRAIN_SECONDS
+    """How long a pod keeps running after it has left traffic, before a planned stop."""
 
     class Settings(ConfigModel):
         default_gateways: list[ParentReference] = []
@@ -95,6 +98,10 @@ class GatewayRoute(Plugin):
     @hookimpl
     def describe_route(self, ctx: Context) -> Route:
         return Route(port=self.port, backends=backends.routed_names(ctx) if isinstance(ctx, ServingContext) else ())
+
+    @hookimpl
+    def drain_traffic(self, ctx: ServingContext) -> Drain:
+        return Drain(seconds=self.drain_seconds, waiting=health.awaited_uptake(ctx, self._route(ctx, ctx.picker())))
 
     @hookimpl
     def status_conditions(self, ctx: ServingContext) -> Iterator[Condition]:

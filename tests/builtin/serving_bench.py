@@ -117,6 +117,20 @@ class Bench(Simulator):
         self._put(kind, merge_patch(self.get(kind, name), patch))
         self.settle()
 
+    def rest(self):
+        """Settles, but lets no time pass."""
+        for made in self.plans():
+            if not made.writes and all(pod.ready != (pod.name in self.unready) for pod in self.world.pods()):
+                break
+
+    def report(self, kind, name, status):
+        self._put(kind, self.get(kind, name) | {"status": status})
+        self.rest()
+
+    def accept_route(self, **fields):
+        generation = self.get(HTTP_ROUTE, ROUTE)["metadata"]["generation"]
+        self.report(HTTP_ROUTE, ROUTE, accepted(observedGeneration=generation, **fields))
+
     def start_picker(self, revision=None, replicas=1):
         name = f"llm-{revision}-kthena-router-scheduler" if revision else PICKER
         self.patch(DEPLOYMENT, name, status={"availableReplicas": replicas})

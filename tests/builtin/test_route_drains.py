@@ -1,0 +1,96 @@
+"""What the route plugins have a planned stop wait for, in memory."""
+
+import pytest
+
+from kthena import Label
+from kthena.testing import Rejected, render
+from tests.builtin.serving_bench import HTTP_ROUTE, MODEL_ROUTE, ROUTE, Bench, entry, hold, parent, route
+from tests.support.specs import plugin, role, serving, template
+
+
+def model_route(**config):
+    return plugin("model-route", **config)
+
+
+def version(image, *plugins, replicas=2):
+    return serving(role(pod=template(image)), replicas=replicas, plugins=list(plugins))
+
+
+def in_traffic(bench):
+    return len(bench.selected({Label.SERVING: "true"}))
+
+
+def two_revisions(router):
+    return Bench().up(version("app:v1", router, hold(2))).up(version("app:v2", router, hold(1, 1)))
+
+
+@pytest.mark.parametrize("router", [route, model_route])
+@pytest.mark.parametrize(("config", "seconds"), [({}, 10), ({"drainSeconds": 2.5}, 2.5), ({"drainSeconds": 0}, 0)])
+def test_a_pod_runs_on_for_the_live_drain_seconds(router, config, seconds):
+    bench = Bench().up(version("app:v1", router()))
+    uids, start = bench.uids(), bench.now
+
+    bench.up(version("app:v1", router(**config), replicas=1))
+
+    assert bench.now - start == seconds
+    assert bench.uids().items() < uids.items()
+
+
+@pytest.mark.parametrize("router", [route, model_route])
+@pytest.mark.parametrize("seconds", [-1, "10", True, 1e9])
+def test_a_bad_drain_time_is_refused(router, seconds):
+    with pytest.raises(Rejected, match=r"config\.drainSeconds"):
+        render(serving(plugins=[router(drainSeconds=seconds)]))
+
+
+def test_a_pod_keeps_its_label_until_the_gateway_has_accepted_the_weights_without_it():
+    bench = two_revisions(route())
+    bench.accept_route()
+
+    bench.apply(version("app:v2", route(), hold(1, 0)))
+    bench.rest()
+    assert (len(bench.weights()), in_traffic(bench)) == (1, 2)
+
+    bench.accept_route()
+    assert (in_traffic(bench), len(bench.uids())) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    "parents",
+    [
+        [],
+        [parent(entry("Accepted", "False", observedGeneration=1))],
+        [parent(entry("Accepted", observedGeneration=1), name="former")],
+    ],
+)
+def test_a_gateway_that_does_not_use_the_route_is_not_waited_for(parents):
+    bench = two_revisions(route())
+    bench.report(HTTP_ROUTE, ROUTE, {"parents": parents})
+
+    bench.apply(version("app:v2", route(), hold(1, 0)))
+    bench.rest()
+
+    assert in_traffic(bench) == 1
+
+
+def test_a_route_that_does_not_change_is_not_waited_for():
+    bench = Bench().up(version("app:v1", route()))
+    bench.accept_route()
+
+    bench.apply(version("app:v1", route(), replicas=1))
+    bench.rest()
+
+    assert in_traffic(bench) == 1
+
+
+def test_a_pod_keeps_its_label_until_the_model_route_without_it_is_in_the_cluster():
+    bench = two_revisions(model_route())
+    (name,) = bench.names(MODEL_ROUTE)
+
+    bench.apply(version("app:v2", model_route(), hold(1, 0)))
+    seen = [
+        (len(bench.get(MODEL_ROUTE, name)["spec"]["rules"][0]["targetModels"]), in_traffic(bench))
+        for _ in bench.plans()
+    ]
+
+    assert seen[:2] == [(1, 2), (1, 1)]
