@@ -20,7 +20,7 @@ spec:
       config:
         gateways: [{name: chat}]
         pathPrefix: /smollm
-    - name: progressive-rollout  # takes a pod out of traffic before it stops it
+    - name: request-drain  # a pod is stopped only once its answers have ended
   template:
     roles:
       - name: server
@@ -44,6 +44,7 @@ spec:
                   - "1024"
                   - --threads
                   - "1"
+                  - --metrics  # for request-drain
                 ports:
                   - containerPort: 8000
                 readinessProbe:

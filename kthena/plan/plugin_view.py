@@ -11,6 +11,8 @@ from kthena.state.pods import Trouble
 from kthena.state.snapshot import CallId
 
 MAX_RETRY_SECONDS = 60
+# A drain hook may rightly run for minutes, so a retry that has lasted this long is taken to have got past the failure.
+_RECOVERED_SECONDS = 15
 
 
 def serving_context(ctx: PlanContext, groups: Fleet[Group], cluster: Cluster | None = None) -> ServingContext:
@@ -48,10 +50,10 @@ def request_call(ctx: PlanContext, call: HookCall, effects: Effects, *, not_befo
     """By default a call that has failed is tried again after a back-off."""
     effects.awaited.append(call.id)
     outcome = ctx.snapshot.outcomes.hooks.get(call.id)
-    if outcome is not None and outcome.error:
-        effects.troubles.append(Trouble("PluginFailed", f"{call.subject}: {outcome.error}"))
     if not_before is None:
         not_before = outcome.at + min(MAX_RETRY_SECONDS, 2.0 ** min(outcome.failures - 2, 16)) if outcome else 0
+    if outcome and outcome.error and (call.deadline is None or effects.waits_until(not_before + _RECOVERED_SECONDS)):
+        effects.troubles.append(Trouble("PluginFailed", f"{call.subject}: {outcome.error}"))
     if not effects.waits_until(not_before):
         # Stops the plan until these caches are filled, so that the hook is not interrupted halfway for one.
         for kind in call.call.instance.plugin.reads if call.call.instance.plugin else ():
