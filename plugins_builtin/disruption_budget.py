@@ -80,7 +80,9 @@ class DisruptionBudget(Plugin):
 
 def _down_unseen(ctx: ServingContext) -> int:
     """Groups that may serve nothing although the budget misses none of their pods."""
-    # A group that awaits ready hooks is counted from before its pods are ready, so there is no gap to evict in.
+    # Kubernetes counts a Ready pod as healthy, but its group serves only once its ready hooks have passed. If the
+    # budget tightened only when the pods turned Ready, an eviction could get in first. So with ready hooks in the
+    # chain, every group that is not available counts.
     has_ready_hooks = any(hasattr(plugin, "on_pod_ready") for plugin in ctx.plugins.values())
     idle = sum(group.draining or (has_ready_hooks and not group.available) for group in ctx.groups)
     # A staged rollout may remove a group before it adds the next.

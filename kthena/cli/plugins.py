@@ -13,8 +13,15 @@ from kthena.cli import options as opt
 from kthena.cli.output import Format, plugin_output_aside, print_json, print_table, printable
 from kthena.k8s.objects import Object
 from kthena.plugins.base import live_fields, settings_model
-from kthena.plugins.class_checks import HOOKS
+from kthena.plugins.class_checks import HOOKS, cautions
 from kthena.plugins.registry import Installed, Registry
+
+_TRAITS = {
+    "routesTraffic": "routes traffic",
+    "listedOnce": "listed once",
+    "takesNoRoles": "takes no scope.roles",
+    "takesNoTarget": "takes no scope.target",
+}
 
 
 def plugins(
@@ -62,11 +69,19 @@ def _describe(installed: Installed, registry: Registry, output: Format) -> None:
     plugin = installed.plugin
     if plugin is None:
         raise UserError(installed.error)
-    live = live_fields(plugin).values()
+    live, declares = live_fields(plugin).values(), installed.declarations
     details: Object = _summary(installed, registry) | {
         "description": inspect.cleandoc(plugin.__doc__ or ""),
         "reads": [kind.resource for kind in plugin.reads],
         "writes": [kind.resource for kind in plugin.writes],
+        "derived": [kind.resource for kind in declares.derived],
+        "replaceable": [kind.resource for kind in declares.replaceable],
+        "routesTraffic": bool(plugin.routes_traffic),
+        "listedOnce": bool(declares.listed_once),
+        "takesNoRoles": bool(declares.takes_no_scope or declares.takes_no_roles),
+        "takesNoTarget": bool(declares.takes_no_scope or declares.takes_no_target),
+        "maxDrainSeconds": installed.max_drain_seconds if "on_pod_drain" in installed.hooks else None,
+        "warnings": cautions(plugin),
         "liveFields": list(live),
         "schema": _schema(plugin),
         "settingsSchema": _schema(settings_model(plugin)),
@@ -76,7 +91,7 @@ def _describe(installed: Installed, registry: Registry, output: Format) -> None:
         return
     origin = f"{details['distribution']} {details['version']}".strip()
     print(printable(f"{installed.name} ({origin})\n{details['description']}\n", keep_lines=True))
-    print_table([(f"{key.title()}:", ", ".join(details[key]) or "-") for key in ("hooks", "reads", "writes")])
+    print_table(list(_declaration_rows(details)))
     for title, schema in (("Config", details["schema"]), ("Operator settings", details["settingsSchema"])):
         rows = list(_field_rows(schema, schema.get("$defs", {}), live if title == "Config" else ()))
         if rows:
@@ -84,6 +99,16 @@ def _describe(installed: Installed, registry: Registry, output: Format) -> None:
             print_table([("FIELD", "TYPE", "DEFAULT", "MEANING"), *rows], indent="  ")
     print("\nSchema:")
     print_json(details["schema"])
+
+
+def _declaration_rows(details: Object) -> Iterator[tuple[str, str]]:
+    for key in ("hooks", "reads", "writes", "derived", "replaceable"):
+        if details[key] or key in ("hooks", "reads", "writes"):
+            yield f"{key.title()}:", ", ".join(details[key]) or "-"
+    if traits := [words for key, words in _TRAITS.items() if details[key]]:
+        yield "Declares:", ", ".join(traits)
+    if details["maxDrainSeconds"] is not None:
+        yield "Drains:", f"for at most {details['maxDrainSeconds']:g} s"
 
 
 def _field_rows(

@@ -31,8 +31,8 @@ def rules(registry: Registry, *, namespaced: bool) -> list[Object]:
         if installed.plugin is None:
             continue
         writes = [kind for kind in installed.plugin.writes if kind.namespaced or installed.allow_cluster_scoped]
-        watched.update(writes, installed.plugin.reads, installed.plugin.derived)
-        for kind in (*installed.plugin.reads, *installed.plugin.derived):
+        watched.update(writes, installed.plugin.reads, installed.declarations.derived)
+        for kind in (*installed.plugin.reads, *installed.declarations.derived):
             allow(kind, *_READ)
         for kind in writes:
             allow(kind, *_WRITE)

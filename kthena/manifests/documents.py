@@ -15,6 +15,7 @@ __all__ = ["MAX_BYTES", "Document", "read_documents"]
 # Room for ten objects of the largest size that etcd takes, 1.5 MiB.
 MAX_BYTES = 16 * 1024 * 1024
 
+_NOT_TEXT = "is not UTF-8, or UTF-16 with a byte-order mark; save the file as UTF-8"
 # Common causes of a syntax error that the parser's own message does not name.
 _CAUSES = (
     (re.compile(r"^\s*```"), "remove the Markdown fence"),
@@ -30,8 +31,8 @@ def read_documents(data: bytes, source: str) -> list[Document]:
         return _items(from_json(text, source))
     if unfit := Reader.NON_PRINTABLE.search(text):
         line = text.count("\n", 0, unfit.start()) + 1
-        advice = "is this UTF-16 with no byte-order mark? Save it as UTF-8" if unfit[0] == "\0" else "remove it"
-        raise UserError(f"{source}:{line}: holds the control character U+{ord(unfit[0]):04X}; {advice}")
+        cause = f"holds the control character U+{ord(unfit[0]):04X}"
+        raise UserError(f"{source}:{line}: {cause}" + (f", so it {_NOT_TEXT}" if unfit[0] == "\0" else "; remove it"))
     try:
         return _items(from_yaml(text, source))
     except yaml.MarkedYAMLError as error:
@@ -52,7 +53,7 @@ def _decode(data: bytes, source: str) -> str:
         text: str = _Decoder(data).buffer.removesuffix("\0")
     except ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
-        raise UserError(f"{source}:{line}: is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
+        raise UserError(f"{source}:{line}: {_NOT_TEXT}") from None
     # Files joined with `cat` each keep their byte-order mark.
     text = text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
     # kubectl adds a missing final newline, and a block scalar at the end of the file includes it.
@@ -72,11 +73,13 @@ def _is_json(text: str) -> bool:
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str], source: str) -> str:
-    marked = error.problem_mark.line if error.problem_mark else 0
+    marked, column = (error.problem_mark.line, error.problem_mark.column) if error.problem_mark else (0, 0)
     # An error at the end of the file is marked one line past the last.
     index = min(marked, len(lines) - 1)
-    if index == marked and lines[index].lstrip(" ").startswith("\t"):
-        return f"{source}:{index + 1}: is indented with a tab; YAML needs spaces"
+    # Tabs are allowed in JSON, so one is blamed only if the parser stopped at it.
+    if index == marked and lines[index].startswith("\t", column):
+        fault = f"has a tab in column {column + 1}" if lines[index][:column].strip() else "is indented with a tab"
+        return f"{source}:{index + 1}: {fault}; YAML needs spaces"
     if "nesting depth" in str(error.problem):
         return f"{source}:{index + 1}: is nested deeper than the limit of {MAX_DEPTH}"
     if "".join(lines).lstrip().startswith(("{", "/")):

@@ -12,6 +12,7 @@ from kthena.api.problems import UserError
 from kthena.k8s.kinds import CONFIG_MAP, POD, Kind
 from kthena.k8s.objects import Object, clone, merge_patch
 from kthena.k8s.times import format_time
+from kthena.offline.fallback_statuses import fallback_chain
 from kthena.plan.actions import Write
 from kthena.plan.assess import Assessment, assess
 from kthena.plan.cache import Cache
@@ -29,7 +30,7 @@ PLACEHOLDER_UID = "00000000-0000-0000-0000-000000000000"
 _IDLE_PLANS = 20
 # Companions may build on one another, a plan for each link. After this many, one of them never comes to rest.
 _COMPANION_PLANS = 50
-_SET_BY_SERVER = ("uid", "resourceVersion", "creationTimestamp")
+_SET_BY_SERVER = ("uid", "resourceVersion", "creationTimestamp", "generation")
 
 
 class MemoryWorld:
@@ -87,6 +88,8 @@ class Simulator:
         self.created: dict[tuple[Kind, str], Object] = {}
         """The objects that exist, as they were sent: pods when created, the rest when last written."""
         self._versions = count(1)
+        self._edited: set[tuple[Kind, str]] = set()
+        """The companions whose spec has changed since their status was simulated."""
 
     def apply(self, manifest: Object, outside: Source | None = None) -> None:
         self.world = MemoryWorld(outside or StaticSource(), self.world.holdings())
@@ -157,6 +160,12 @@ class Simulator:
             self.created[write.key].pop("status", None)
         if write.verb == "create":
             body["metadata"] |= {"uid": f"uid-{next(self._versions)}", "creationTimestamp": format_time(self.now)}
+        if write.kind != POD:
+            old = {} if write.verb == "create" else self.world.body(write.kind, write.name)
+            is_edit = not old or old.get("spec") != body.get("spec")
+            body["metadata"]["generation"] = old.get("metadata", {}).get("generation", 0) + is_edit
+            if is_edit and "status" in old:
+                self._edited.add(write.key)
         self._put(write.kind, body)
 
     def _put(self, kind: Kind, body: Object) -> None:
@@ -171,14 +180,19 @@ class Simulator:
         return self._start_companions() or bool(starting)
 
     def _start_companions(self) -> bool:
-        """Gives each companion that has no status the one that a plugin simulates for it, if any."""
-        chain, started = self.assess().ctx.live.chain, False
+        """Gives each new or edited companion the status that a plugin simulates for it, if any."""
+        chains, started = (self.assess().ctx.live.chain, fallback_chain()), False
+        edited, self._edited = self._edited, set()
         serving = self.serving["metadata"]["name"]
-        for kind in sorted(chain.simulated_kinds, key=repr):
+        for kind in sorted({kind for chain in chains for kind in chain.simulated_kinds}, key=repr):
             for body in [view.body for view in self.world.children(kind).values()]:
-                if kind == CONFIG_MAP and names.is_own_config_map(serving, body["metadata"]["name"]):
+                name = body["metadata"]["name"]
+                if kind == CONFIG_MAP and names.is_own_config_map(serving, name):
                     continue
-                if "status" not in body and (status := chain.simulate_status(kind, body)) is not None:
+                if body.pop("status", None) is not None and (kind, name) not in edited:
+                    continue
+                answers = (chain.simulate_status(kind, body) for chain in chains)
+                if (status := next((each for each in answers if each is not None), None)) is not None:
                     self._put(kind, body | {"status": status})
                     started = True
         return started

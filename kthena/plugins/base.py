@@ -1,7 +1,7 @@
 """What a plugin is made of."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias, TypeVar
 
 import pluggy
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PrivateAttr, WithJsonSchema
@@ -65,26 +65,28 @@ class Plugin(ConfigModel):
     A nested class named `Settings`, based on `ConfigModel`, holds what only the operator may decide.
     """
 
+    # Names added since the first release have no value here, or pydantic would make it the default of an older
+    # plugin's field of that name. `declarations` has their defaults.
     reads: ClassVar[tuple[Kind, ...]] = ()
     """Kinds of other people's objects that hooks read through `ctx.cluster`."""
-    derived: ClassVar[tuple[Kind, ...]] = ()
+    derived: ClassVar[tuple[Kind, ...]]
     """Kinds that other controllers make from companions, with their labels, as EndpointSlices from a Service.
     `ctx.cluster` shows those that carry the ModelServing's name label, and no others are cached."""
     writes: ClassVar[tuple[Kind, ...]] = ()
     """Kinds of the objects that hooks return. `ctx.cluster` shows the ModelServing's own objects of these kinds."""
-    replaceable: ClassVar[tuple[Kind, ...]] = ()
+    replaceable: ClassVar[tuple[Kind, ...]]
     """Kinds in `writes` whose objects may be deleted and made again when an immutable field has to change."""
     grants: ClassVar[tuple[Grant, ...]] = ()
     """Rights that its companions hand to others. The controller's own RBAC includes them."""
     routes_traffic: ClassVar[bool] = False
     """Asks the core to keep `Label.SERVING` on the pods that should get requests, and to drain them."""
-    listed_once: ClassVar[bool | str] = False
+    listed_once: ClassVar[bool | str]
     """Refuses a second, different entry for this plugin. Here and below, text in place of `True` tells the user why."""
-    takes_no_scope: ClassVar[bool | str] = False
+    takes_no_scope: ClassVar[bool | str]
     """Refuses an entry that sets `scope.roles` or `scope.target`."""
-    takes_no_roles: ClassVar[bool | str] = False
+    takes_no_roles: ClassVar[bool | str]
     """Refuses an entry that sets `scope.roles`."""
-    takes_no_target: ClassVar[bool | str] = False
+    takes_no_target: ClassVar[bool | str]
     """Refuses an entry whose `scope.target` is not `All`."""
 
     _settings: Any = PrivateAttr(default=None)
@@ -94,9 +96,10 @@ class Plugin(ConfigModel):
         """The operator's settings: an instance of this plugin's `Settings` class."""
         return self._settings if self._settings is not None else settings_model(type(self))()
 
-    def drain_limit(self) -> float:
-        """For how many seconds `on_pod_drain` may hold a pod, retries included. The operator can cap it."""
-        return 60
+    if TYPE_CHECKING:
+
+        def drain_limit(self) -> float:
+            """For how many seconds `on_pod_drain` may hold a pod, retries included: 60 unless it is defined."""
 
     # A name may be listed twice with equal config, and pluggy must still tell the two apart.
     def __eq__(self, other: object) -> bool:

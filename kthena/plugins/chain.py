@@ -4,6 +4,7 @@ Nothing outside this package calls a hook in any other way, or touches pluggy.
 """
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from types import SimpleNamespace
@@ -24,16 +25,19 @@ from kthena.plugins.checks import Declared
 from kthena.plugins.class_checks import WRAPPABLE_HOOKS
 from kthena.plugins.contexts import Context, GroupContext, Peers, PodContext, RoleContext, ServingContext
 from kthena.plugins.instance import HookError, PluginInstance
+from kthena.plugins.registry import Installed
 from kthena.plugins.results import Condition, Gang, Pod
 from kthena.plugins.routing import Drain, Picker, Route
 from kthena.plugins.steering import Rollout, Step
 
-Check = Callable[[Any], Any]
 # The arguments for one plugin and the check on its result, or None when the call is outside its scope.
-Prepared = tuple[dict[str, Any], Check] | None
-
+Prepared = tuple[dict[str, Any], Callable[[Any], Any]] | None
 
 _T = TypeVar("_T")
+
+_DEFAULT_DRAIN_LIMIT = 60
+# The describe hooks that are running now, each with its type of context. Hooks that do I/O ask from other threads.
+_describing: ContextVar[tuple[tuple[str, type[Context]], ...]] = ContextVar("describing", default=())
 
 
 class Answers(NamedTuple, Generic[_T]):
@@ -79,17 +83,30 @@ class _Peers(Peers):
         return len(self._plugins)
 
     def routes(self, ctx: Context) -> tuple[Route, ...]:
-        return tuple(replace(route, plugin=name) for name, route in self._answers("describe_route", checks.route, ctx))
+        answers = self._answers("describe_route", lambda result, *_: checks.route(result), ctx)
+        return tuple(replace(route, plugin=name) for name, route in answers)
 
     def picker(self, ctx: Context) -> Picker | None:
+        if any(hook == "describe_route" for hook, _ in _describing.get()):
+            raise checks.ContractError("must not call ctx.picker(), since pickers ask for routes")
         return next((picker for _, picker in self._answers("describe_picker", checks.picker, ctx)), None)
 
-    def _answers(self, hook: str, check: Callable[[Any], _T | None], ctx: Context) -> Iterator[tuple[str, _T]]:
+    def _answers(
+        self, hook: str, check: Callable[[Any, Installed, Context], _T | None], ctx: Context
+    ) -> Iterator[tuple[str, _T]]:
         # Only `on_pod_create` gets a cluster that is bound to no plugin. A pod must follow from its revision alone.
         if ctx.cluster._plugin is None:
             raise checks.ContractError("cannot ask for routes or pickers, whose answers are no part of a revision")
-        for instance in self._instances:
-            if instance.implements(hook) and (answer := instance.call(hook, check, ctx=ctx)) is not None:
+        if (hook, type(ctx)) in _describing.get():
+            raise checks.ContractError(f"must not ask for the answers to {hook}, which include its own")
+        for instance in (each for each in self._instances if each.implements(hook)):
+            token = _describing.set((*_describing.get(), (hook, type(ctx))))
+            try:
+                with instance.guard(hook):
+                    answer = check(instance.start(hook, ctx=ctx), instance.installed, ctx)
+            finally:
+                _describing.reset(token)
+            if answer is not None:
                 yield instance.name, answer
 
 
@@ -109,28 +126,27 @@ class Chain:
 
     @cached_property
     def _running(self) -> tuple[PluginInstance, ...]:
-        """Without exact repeats of an entry whose plugin is `listed_once`."""
+        """The instances whose hooks are called. If a `listed_once` entry is repeated exactly, only the first is."""
         running: list[PluginInstance] = []
         for instance in self.instances:
-            if not (instance.plugin and instance.plugin.listed_once and instance in running):
+            if not (instance.installed.declarations.listed_once and instance in running):
                 running.append(instance)
         return tuple(running)
 
     def listing_problems(self) -> Iterator[tuple[PluginInstance, Problem]]:
         """The entries that go against what their plugin declares. Paths start inside the entry."""
         for instance in self._running:
-            plugin, scope = instance.plugin, instance.scope
-            assert plugin is not None
+            declares, scope = instance.installed.declarations, instance.scope
             has_target = (scope.target or "All") != "All"
             for declared, is_broken, path, rule in (
-                (plugin.takes_no_scope, scope.roles or has_target, "scope", "cannot be set"),
-                (plugin.takes_no_roles, scope.roles, "scope.roles", "must be unset"),
-                (plugin.takes_no_target, has_target, "scope.target", "cannot be set"),
+                (declares.takes_no_scope, scope.roles or has_target, "scope", "cannot be set"),
+                (declares.takes_no_roles, scope.roles, "scope.roles", "must be unset"),
+                (declares.takes_no_target, has_target, "scope.target", "cannot be set"),
             ):
                 if declared and is_broken:
                     why = f"{instance.name} takes no {path}" if declared is True else declared
                     yield instance, Problem(path, f"{rule}: {why}")
-            if (declared := plugin.listed_once) and plugin is not self.plugins[instance.name]:
+            if (declared := declares.listed_once) and instance.plugin is not self.plugins[instance.name]:
                 yield instance, Problem("", "can be listed only once" if declared is True else declared)
 
     @cached_property
@@ -160,10 +176,11 @@ class Chain:
         answers: Answers[tuple[PluginInstance, float]] = Answers([], [])
         for instance in self.implementing("on_pod_drain"):
             if instance.plugin and instance.scope.covers(role, entry=entry):
-                limit = Plugin.drain_limit(instance.plugin)
+                limit: float = _DEFAULT_DRAIN_LIMIT
                 try:
                     with instance.guard("on_pod_drain"):
-                        limit = checks.seconds(instance.plugin.drain_limit())
+                        if hasattr(instance.plugin, "drain_limit"):
+                            limit = checks.seconds(instance.plugin.drain_limit())
                 except HookError as error:
                     answers.errors.append(error)
                 answers.values.append((instance, min(limit, instance.installed.max_drain_seconds)))
@@ -180,7 +197,8 @@ class Chain:
     def on_pod_create(self, pod: Pod, ctx: PodContext) -> None:
         if not self.implementing("on_pod_create"):
             return
-        # The pod is checked once, at the end. If anything is wrong, the trail shows which plugin began it.
+        # Checking the pod after every plugin is slow, so only the finished pod is checked. `_trail` keeps the pod as
+        # each plugin left it. After a failure those are checked in order, to blame the first plugin that broke it.
         check, self._trail = checks.identity_guard(pod), []
         try:
             self._hooks.on_pod_create(pod=pod, ctx=ctx)
@@ -306,7 +324,7 @@ class Chain:
                 return (yield)
             with instance.guard(hook):
                 result = yield from instance.start(hook, **prepared[0])
-                # A wrapper stands for all the results inside it.
+                # pluggy gives a wrapper of deletion_cost the list of the inner costs, and takes a list back.
                 if hook == "deletion_cost":
                     return [checks.cost(cost) or 0 for cost in result]
                 return prepared[1](None if hook == "on_pod_create" else result)
@@ -326,8 +344,9 @@ class Chain:
             if isinstance(pod.get("metadata"), dict):
                 pod["metadata"].setdefault("annotations", {})
             self._trail.append((instance, left := orjson.dumps(pod)))
-            # The copy keeps later plugins from changing this one's config. A wrapper may hold on to parts of the pod,
-            # so then they must stay in place.
+            # The plugin may have put a list or dict of its own config in the pod, where a later plugin could edit it.
+            # So the pod's contents are replaced by copies. That is skipped if the chain has a wrapper: it may keep a
+            # container across its `yield`, and its edits to that would be lost.
             if not self._wraps_pods:
                 pod.update(orjson.loads(left))
 

@@ -60,12 +60,15 @@ class ChainBuilder:
         paths: dict[PluginInstance, str] = {}
         problems: list[Problem] = []
         failed = False
-        for index, entry in reversed(list(enumerate(serving.spec.plugins))):
-            instance, path = self.instance(entry), f"spec.plugins[{index}]"
+        written = [self.instance(entry) for entry in serving.spec.plugins]
+        for index, instance in reversed(list(enumerate(written))):
+            path = f"spec.plugins[{index}]"
             paths[instance] = path
             problems[:0] = _unknown_roles(instance, path, serving)
             if "expand_chain" not in instance.installed.hooks:
                 instances.insert(0, instance)
+                continue
+            if instance.installed.declarations.listed_once and instance in written[:index]:
                 continue
             expanders.insert(0, instance)
             if instance.plugin is None:
@@ -76,7 +79,8 @@ class ChainBuilder:
             except HookError as error:
                 problems.append(Problem(path, str(error)))
                 rest, failed = None, True
-            # What follows a failed expansion may be mere overrides, which must not pass for whole entries.
+            # After a failed expansion the later entries are dropped. They may be partial overrides of a preset's
+            # entries, and checking them alone would report problems that are not there.
             instances = [] if failed else instances if rest is None else [self.instance(each) for each in rest]
             for each in instances:
                 paths.setdefault(each, f"{path}({each.name})")

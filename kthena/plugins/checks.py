@@ -8,10 +8,10 @@ from typing import Any, TypeVar, get_args
 
 from kthena.api.models import PluginEntry
 from kthena.api.names import IDENTITY_LABELS
-from kthena.api.problems import Problem, UserError
+from kthena.api.problems import Problem, UserError, suggest
 from kthena.k8s.kinds import POD, Kind
 from kthena.k8s.objects import Object, canonical, clone, without_nulls
-from kthena.plugins.contexts import GroupState
+from kthena.plugins.contexts import Context, GroupState, ServingContext
 from kthena.plugins.registry import Installed
 from kthena.plugins.results import Condition, Gang, Pod, PodMetadata
 from kthena.plugins.routing import Drain, Picker, Route
@@ -41,8 +41,8 @@ class Declared:
 
     kind: Kind
     body: Object
-    plugin: str = ""
-    replaceable: bool = False
+    plugin: str
+    replaceable: bool
 
 
 def _wrong(value: object, expected: str) -> ContractError:
@@ -126,7 +126,7 @@ def companions(value: object, installed: Installed, namespace: str) -> list[Decl
             )
         for key in ("labels", "annotations"):
             text_map(metadata.get(key, {}), f"{what} metadata.{key}")
-        declared.append(Declared(kind, body, installed.name, kind in installed.plugin.replaceable))
+        declared.append(Declared(kind, body, installed.name, kind in installed.declarations.replaceable))
     return declared
 
 
@@ -147,7 +147,7 @@ def route(value: object) -> Route | None:
     return value
 
 
-def picker(value: object) -> Picker | None:
+def picker(value: object, installed: Installed, ctx: Context) -> Picker | None:
     if value is None:
         return None
     if not isinstance(value, Picker):
@@ -159,6 +159,13 @@ def picker(value: object) -> Picker | None:
         raise ContractError("gave backends that are not a mapping from revisions to names")
     if not isinstance(value.role, str | None):
         raise ContractError("gave a role that is not a str")
+    assert installed.plugin is not None
+    if not value.external and (unwritten := [kind for kind in value.kinds if kind not in installed.plugin.writes]):
+        raise ContractError(f"gave the kind {unwritten[0].resource}; add it to `writes`, or set `external`")
+    # Only a ServingContext is sure to have the live roles. An older revision may lack one that the config names.
+    roles = [role.name for role in ctx.model_serving.spec.template.roles] if isinstance(ctx, ServingContext) else []
+    if roles and value.role is not None and value.role not in roles:
+        raise ContractError(f"gave the role {value.role!r}, which does not exist" + suggest(value.role, roles))
     return replace(value, kinds=tuple(value.kinds))
 
 

@@ -1,7 +1,7 @@
 """Checks a plugin class against the hook specs when it is loaded, so that no mistake passes silently."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pydantic import BaseModel
@@ -10,12 +10,21 @@ from kthena import hookspecs
 from kthena.api.problems import suggest
 from kthena.k8s.kinds import Kind
 from kthena.plugins.base import PROJECT, Grant, Plugin, settings_model
+from kthena.plugins.declarations import ignored_declarations
 
 HOOKS: dict[str, tuple[str, ...]] = {
     name: tuple(inspect.signature(spec).parameters)
     for name, spec in vars(hookspecs).items()
     if inspect.isfunction(spec) and hasattr(spec, f"{PROJECT}_spec")
 }
+# The first release reserved only these names. Never add to them: that would stop a released plugin from loading.
+_FIRST_HOOKS = frozenset(
+    {
+        *("expand_chain", "validate_spec", "revision_hash", "on_pod_create", "podgroup_strategy", "on_pod_ready"),
+        *("deletion_cost", "serving_companions", "group_companions", "role_companions"),
+        *("steer_rollout", "check_rollout", "status_conditions"),
+    }
+)
 SHAPING_HOOKS = frozenset({"on_pod_create", "podgroup_strategy"})
 IO_HOOKS = frozenset({"on_pod_ready", "check_rollout", "on_pod_drain", "on_pod_removed", "on_event"})
 # The other hooks are called plugin by plugin, so that one's failure does not hide another's result.
@@ -53,17 +62,7 @@ def faults(plugin: object) -> list[str]:
     """Why this cannot be loaded as a plugin."""
     if not (isinstance(plugin, type) and issubclass(plugin, Plugin)):
         return ["is not a subclass of kthena.Plugin"]
-    found = [
-        f"{attribute} is named like a hook but lacks @hookimpl"
-        for attribute, function, _ in _methods(plugin)
-        if attribute in HOOKS and not hasattr(function, f"{PROJECT}_impl")
-    ]
-    methods = {attribute for attribute, _, _ in _methods(plugin)}
-    found += [
-        f"{hook} must be a plain method"
-        for hook in HOOKS
-        if hook not in methods and inspect.getattr_static(plugin, hook, None) is not None
-    ]
+    found = list(_unmarked(plugin, _FIRST_HOOKS))
     implemented = implementations(plugin)
     found += [f"{each.hook} {fault}" for each in implemented for fault in _implementation_faults(each)]
     hooks = [each.hook for each in implemented]
@@ -75,25 +74,31 @@ def faults(plugin: object) -> list[str]:
     return found
 
 
-def _declaration_faults(plugin: type[Plugin]) -> list[str]:
-    found = []
-    for declaration, item_type in (
-        ("reads", Kind),
-        ("derived", Kind),
-        ("writes", Kind),
-        ("replaceable", Kind),
-        ("grants", Grant),
-    ):
+def cautions(plugin: type[Plugin]) -> list[str]:
+    """What is a mistake in a new plugin, but may be innocent in one that is older than the name."""
+    return [*_unmarked(plugin, HOOKS.keys() - _FIRST_HOOKS), *ignored_declarations(plugin)]
+
+
+def _unmarked(plugin: type[Plugin], hooks: Iterable[str]) -> Iterator[str]:
+    """The members that are named like one of these hooks, but will not be called."""
+    methods = {attribute: function for attribute, function, _ in _methods(plugin)}
+    for hook in sorted(hooks):
+        if hook in methods:
+            if not hasattr(methods[hook], f"{PROJECT}_impl"):
+                yield f"{hook} is named like a hook but lacks @hookimpl"
+        elif inspect.getattr_static(plugin, hook, None) is not None:
+            yield (
+                f"{hook} must be a plain method"
+                if hook in _FIRST_HOOKS
+                else f"{hook} is named like a hook but is not a plain method"
+            )
+
+
+def _declaration_faults(plugin: type[Plugin]) -> Iterator[str]:
+    for declaration, item_type in (("reads", Kind), ("writes", Kind), ("grants", Grant)):
         items = getattr(plugin, declaration, None)
         if not (isinstance(items, tuple) and all(isinstance(item, item_type) for item in items)):
-            found.append(f"{declaration} must be a class-level tuple of kthena.{item_type.__name__}")
-    if not found:
-        unwritten = [kind for kind in plugin.replaceable if kind not in plugin.writes]
-        found += [f"replaceable has {kind.resource}, which is not in writes" for kind in unwritten]
-    for declaration in ("listed_once", "takes_no_scope", "takes_no_roles", "takes_no_target"):
-        if not isinstance(getattr(plugin, declaration, None), bool | str):
-            found.append(f"{declaration} must be a class-level bool, or a str that gives the reason")
-    return found
+            yield f"{declaration} must be a class-level tuple of kthena.{item_type.__name__}"
 
 
 def _implementation_faults(each: Implementation) -> Iterator[str]:

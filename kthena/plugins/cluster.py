@@ -11,6 +11,7 @@ from kthena.api.problems import UserError
 from kthena.k8s.kinds import CRD, Kind
 from kthena.k8s.objects import Object, clone
 from kthena.plugins.base import Plugin
+from kthena.plugins.declarations import declarations
 from kthena.plugins.stamps import stamp_of
 
 ANY_SCHEMA: Object = {"x-kubernetes-preserve-unknown-fields": True}
@@ -109,7 +110,8 @@ class Cluster:
 
     def _note(self, kind: Kind, namespace: str | None = None, name: str | None = None, *, schema: bool = False) -> Read:
         plugin = self._plugin
-        reads, writes, derived = (plugin.reads, plugin.writes, plugin.derived) if plugin else ((), (), ())
+        reads, writes = (plugin.reads, plugin.writes) if plugin else ((), ())
+        derived = declarations(type(plugin)).derived if plugin else ()
         if not (kind in reads + writes + derived or (kind.namespaced and any(kind in p.writes for p in self._chain))):
             raise UnreadableError(
                 f"cannot read {kind.resource}: declare the kind in the plugin's `reads`; on_pod_create reads nothing"

@@ -1,6 +1,7 @@
 """The plugins that this process may use. One that cannot load affects only the chains that list it."""
 
 import importlib
+import logging
 import os
 import re
 import sys
@@ -14,8 +15,11 @@ from pydantic import BaseModel, ValidationError
 
 from kthena.api.problems import UserError, model_problems, suggest
 from kthena.plugins.base import Plugin, settings_model
-from kthena.plugins.class_checks import SHAPING_HOOKS, Implementation, faults, implementations
+from kthena.plugins.class_checks import SHAPING_HOOKS, Implementation, cautions, faults, implementations
+from kthena.plugins.declarations import Declarations, declarations
 from kthena.plugins.operator_settings import OperatorChoices
+
+log = logging.getLogger(__name__)
 
 ENTRY_POINT_GROUP = "kthena.plugins"
 DEFAULT_PLUGINS = ("volcano-gang", "headless-service", "pod-deletion-cost", "content-hash")
@@ -56,6 +60,10 @@ class Installed:
     @cached_property
     def usage(self) -> dict[str, Usage]:
         return {hook: Usage() for hook in self.hooks}
+
+    @property
+    def declarations(self) -> Declarations:
+        return declarations(self.plugin) if self.plugin else Declarations()
 
     @property
     def shapes_pods(self) -> bool:
@@ -117,6 +125,8 @@ class Registry:
         plugin = _import(claims[0].target)
         if found := faults(plugin):
             raise UserError("cannot be loaded: " + "; ".join(found))
+        for caution in cautions(plugin):
+            log.warning("plugin %r: %s", name, caution)
         choice = self._choices.get(name, OperatorChoices())
         try:
             settings = settings_model(plugin).model_validate(choice.settings, by_name=False, by_alias=True)

@@ -19,6 +19,8 @@ def stamp(obj: Object, *, ignoring: Iterable[str] = ()) -> Object:
     The content is its `spec` or, for a kind such as ConfigMap that has none, its fields other than `metadata`.
     `ignoring` names keys of the content that others decide, such as `replicas` under an autoscaler.
     """
+    if isinstance(ignoring, str):
+        raise TypeError(f"ignoring takes a list of keys, such as [{ignoring!r}]")
     content = obj["spec"] if "spec" in obj else {key: value for key, value in obj.items() if key not in _ENVELOPE}
     annotations = obj["metadata"].get("annotations") or {}
     obj["metadata"]["annotations"] = annotations | {_STAMP: digest(content | dict.fromkeys(ignoring))}

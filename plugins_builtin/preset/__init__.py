@@ -32,9 +32,12 @@ class Preset(Plugin):
             yield Condition(CONDITION, False, "Stopped" if ctx.stopped else reason, str(error), "Ready")
             return
         unparsed = {entry.name for entry in ctx.model_serving.spec.plugins} - ctx.plugins.keys()
-        if bad := sorted(unparsed.intersection(entry.name for entry in entries)):
-            # No parent: SpecValid has the field and the cause, and Ready should carry those.
+        # No parent for the two faults: SpecValid has the field and the cause, and Ready should carry those.
+        reason = "Stopped" if ctx.stopped else "CombineBaseError"
+        if ctx.scope.roles or (ctx.scope.target or "All") != "All":
+            yield Condition(CONDITION, False, reason, f"{place} is listed with a scope, which a preset cannot have")
+        elif bad := sorted(unparsed.intersection(entry.name for entry in entries)):
             message = f"{place} does not give a valid entry for {', '.join(bad)}; the condition SpecValid says why"
-            yield Condition(CONDITION, False, "Stopped" if ctx.stopped else "CombineBaseError", message)
+            yield Condition(CONDITION, False, reason, message)
         else:
             yield Condition(CONDITION, True, "Combined", place, "Ready")

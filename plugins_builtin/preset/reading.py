@@ -47,7 +47,8 @@ def read_preset(name: str, ctx: Context) -> tuple[str, tuple[PluginEntry, ...]]:
     raise NotFoundError(f"there is no ConfigMap {name!r} in namespace {' or '.join(namespaces)}")
 
 
-# The status asks on every pass, and many ModelServings share one preset. A fault is returned so that it is kept too.
+# Cached, because status_conditions reads the preset on every pass of every ModelServing that uses it. An error is
+# returned as text, because lru_cache does not remember exceptions.
 @lru_cache(maxsize=128)
 def _parse(text: str, source: str) -> tuple[PluginEntry, ...] | str:
     try:

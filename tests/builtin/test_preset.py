@@ -11,6 +11,7 @@ from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
 from kthena.testing import Rejected, check_contract, render
 from plugins_builtin.autoscaler.health import HPA
 from plugins_builtin.preset.merging import combine
+from tests.builtin.serving_bench import Bench, verdict
 from tests.support.plugins import Stamp
 from tests.support.specs import plugin, role, rolling, serving
 
@@ -227,6 +228,11 @@ def test_overrides_of_a_preset_that_failed_are_not_judged_alone(entry):
 
     assert "plugins[0]" in str(refusal.value)
     assert "maxReplicas" not in str(refusal.value)
+
+
+def test_a_preset_with_a_scope_is_not_reported_as_combined():
+    bench = Bench().up(serving(plugins=[use() | {"scope": {"roles": ["server"]}}]), [preset(tweaks(a="b"))])
+    assert verdict(bench, "PresetsCombined") == ("False", "CombineBaseError")
 
 
 def test_offline_commands_take_presets_from_the_stream(tmp_path, capsys):

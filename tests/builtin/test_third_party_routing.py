@@ -155,3 +155,45 @@ def test_a_pod_cannot_depend_on_the_picker():
 
     with pytest.raises(Rejected, match="'nosy' failed in on_pod_create: cannot ask for routes or pickers"):
         render(serving(plugins=[plugin("nosy"), picker()]), {"nosy": Nosy})
+
+
+def picking(answer):
+    class Picking(Balancer):
+        @hookimpl
+        def describe_picker(self, ctx):
+            return answer(ctx)
+
+    return render(serving(plugins=[route(), plugin("mine")]), {"mine": Picking})
+
+
+@pytest.mark.parametrize(
+    ("answer", "fault"),
+    [
+        (lambda _: Picker(port=80, kinds=[DOOR], backends={None: "a"}), "gave the kind doors.example.com; add it to"),
+        (lambda _: Picker(port=80, role="servr"), "gave the role 'servr', which does not exist; did you mean 'server'"),
+        (lambda ctx: ctx.picker(), "must not ask for the answers to describe_picker"),
+    ],
+)
+def test_a_pickers_mistake_is_blamed_on_the_picker(answer, fault):
+    with pytest.raises(Rejected, match=f"'mine' failed in describe_picker: {fault}"):
+        picking(answer)
+
+
+def test_an_external_backend_may_be_of_any_kind_and_no_kind_bypasses_the_picker():
+    for kinds, target in (([DOOR], "a"), ([], SHARED_SERVICE)):
+        made = picking(lambda _, kinds=kinds: Picker(port=80, kinds=kinds, backends={None: "a"}, external=True))
+        assert weights(made.get("HTTPRoute", ROUTE)) == {target: 100}
+
+
+@pytest.mark.parametrize(
+    ("question", "rule"),
+    [("picker", r"must not call ctx\.picker\(\)"), ("routes", "must not ask for the answers to describe_route")],
+)
+def test_a_route_that_asks_in_a_circle_is_told_the_rule(question, rule):
+    class Circle(Plugin):
+        @hookimpl
+        def describe_route(self, ctx):
+            getattr(ctx, question)()
+
+    with pytest.raises(Rejected, match=f"'circle' failed in describe_route: {rule}"):
+        render(serving(plugins=[plugin("circle"), picker()]), {"circle": Circle})

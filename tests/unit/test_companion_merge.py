@@ -17,7 +17,7 @@ OWNER = parse(merge_patch(serving(), {"metadata": {"uid": "u1"}}))[0]
 
 def companion(spec, kind=SERVICE, **metadata):
     body = {"apiVersion": kind.api_version, "kind": kind.kind, "metadata": {"name": "a", **metadata}, "spec": spec}
-    return own(Declared(kind, body), OWNER, {Label.NAME: "llm"})
+    return own(Declared(kind, body, "test", False), OWNER, {Label.NAME: "llm"})
 
 
 def named(*names, **fields):
@@ -138,7 +138,7 @@ def test_a_plugin_cannot_say_whose_an_object_is():
 
 def test_a_secret_is_compared_as_the_server_stores_it():
     body = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "a"}, "stringData": {"token": "hi", "none": ""}}
-    secret = own(Declared(Kind("v1", "Secret", "secrets"), body), OWNER, {})
+    secret = own(Declared(Kind("v1", "Secret", "secrets"), body, "test", False), OWNER, {})
     stored = merge_patch(secret.body, {"stringData": None, "data": {"token": "aGk=", "none": ""}})
 
     assert merged(secret, stored) == stored

@@ -23,6 +23,7 @@ from tests.support.specs import plugin, role, rolling, serving, template
 from tests.unit.command_line import kthena
 
 REGISTRY = Registry()
+NOT_TEXT = "is not UTF-8, or UTF-16 with a byte-order mark; save the file as UTF-8"
 MANIFEST = """\
 apiVersion: workload.serving.volcano.sh/v1alpha1
 kind: ModelServing
@@ -203,6 +204,7 @@ def test_all_errors_come_at_once_in_line_order():
         ("  name: llm", "\tname: llm", "4: is indented with a tab; YAML needs spaces"),
         ("        workerR", "\tworkerR", "10: is indented with a tab"),
         ("                image", "\timage", "15: is indented with a tab"),
+        ("- name: main", "-\tname: main", "14: has a tab in column 16; YAML needs spaces"),
         ("café 😀", "no", f"18: {CONTAINER}.env[0].value: must be a string; put it in quotes"),
         ("café 😀", ".inf", f"18: {CONTAINER}.env[0].value: is not a value that JSON can hold"),
         ("café 😀", "{{ .Values.greeting }}", f"18: {CONTAINER}.env[0].value: a key must be text; is this a template"),
@@ -256,8 +258,9 @@ def test_one_mistake_gets_one_error_with_its_place(old, new, error):
 
 
 def test_a_file_in_another_encoding_is_named_as_such():
-    assert errors(MANIFEST.encode("cp1252", "ignore")) == ["f:18: is not UTF-8 or UTF-16 text; save the file as UTF-8"]
-    assert "is this UTF-16 with no byte-order mark?" in errors(OTHER.encode("utf-16-le"))[0]
+    assert errors(MANIFEST.encode("cp1252", "ignore")) == [f"f:18: {NOT_TEXT}"]
+    for encoding in ("utf-16-le", "utf-32"):
+        assert errors(OTHER.encode(encoding)) == [f"f:1: holds the control character U+0000, so it {NOT_TEXT}"]
 
 
 def test_lines_are_known_in_json_in_lists_and_through_aliases():
@@ -356,3 +359,14 @@ def test_junk_in_any_field_is_never_a_crash():
 def test_the_table_of_pod_fields_is_what_its_tool_generates(pytestconfig):
     tool = runpy.run_path(pytestconfig.rootpath / "tools" / "pod_fields.py")
     assert tool["TARGET"].read_text() == tool["generate"]()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (b'{\n\t"kind": "a"\n\t"b": "c"\n}', "f:3: is not valid YAML: did not find expected ',' or '}'"),
+        (b'{\n\t// why\n\t"kind": "a"\n}', "f:2: is not valid JSON; remove the comment"),
+    ],
+)
+def test_the_tabs_of_broken_json_are_not_blamed(text, cause):
+    assert errors(text)[0].startswith(cause)

@@ -1,11 +1,18 @@
 """What a plugin declares about its entries, and what it can learn and say about its companions."""
 
+from typing import ClassVar
+
 import pytest
 
-from kthena import CONFIG_MAP, DEPLOYMENT, SERVICE, Condition, Live, Plugin, hookimpl, stamp
+from kthena import CONFIG_MAP, DEPLOYMENT, POD, SERVICE, Condition, Live, Plugin, PluginEntry, hookimpl, stamp
+from kthena.offline.simulator import Simulator
+from kthena.plugins.class_checks import HOOKS
+from kthena.plugins.declarations import Declarations
+from kthena.plugins.registry import Registry
 from kthena.testing import Rejected, render
-from tests.builtin.serving_bench import Bench, other, verdict
+from tests.builtin.serving_bench import Bench, other, route, verdict
 from tests.support.specs import plugin, serving
+from tests.unit.command_line import kthena
 
 
 class Tally(Plugin):
@@ -104,27 +111,103 @@ def test_a_question_that_has_no_answer_is_explained(obj, error):
         render(serving(plugins=[plugin("asking")]), {"asking": Asking})
 
 
+def test_a_stamp_refuses_one_key_in_place_of_a_list():
+    with pytest.raises(TypeError, match=r"such as \['replicas'\]"):
+        stamp(other(DEPLOYMENT, "a", spec={}), ignoring="replicas")
+
+
+def test_an_exact_repeat_of_a_plugin_that_is_listed_once_expands_the_chain_once():
+    class Adding(Plugin):
+        listed_once = True
+
+        @hookimpl
+        def expand_chain(self, rest):
+            return [PluginEntry(name="tally"), *rest]
+
+    (pod,) = render(serving(plugins=[plugin("adding")] * 2), {"adding": Adding, "tally": Tally}).pods
+    assert pod["metadata"]["annotations"]["tally"] == "x"
+
+
 class Worker(Plugin):
-    writes = (DEPLOYMENT, CONFIG_MAP)
+    writes = (DEPLOYMENT, SERVICE, CONFIG_MAP)
+
+    replicas: int = 2
 
     @hookimpl
     def serving_companions(self):
-        yield other(DEPLOYMENT, "worker", spec={})
-
-    @hookimpl
-    def status_conditions(self, ctx):
-        yield Condition("WorkerUp", "status" in (ctx.cluster.get(DEPLOYMENT, "worker") or {}))
+        yield other(DEPLOYMENT, "worker", spec={"replicas": self.replicas})
+        yield other(SERVICE, "worker", spec={})
 
 
 class SimulatedWorker(Worker):
     @hookimpl
     def simulate_status(self, obj):
-        assert obj["kind"] == DEPLOYMENT.kind, "the controller's record is no companion"
-        return {"readyReplicas": 1} if obj["metadata"]["name"] == "worker" else None
+        assert obj["kind"] != CONFIG_MAP.kind, "the controller's record is no companion"
+        assert "status" not in obj
+        return {"observedGeneration": obj["metadata"]["generation"]}
 
 
-@pytest.mark.parametrize(("worker", "expected"), [(Worker, "False"), (SimulatedWorker, "True")])
-def test_offline_a_companion_has_a_status_only_if_a_plugin_simulates_one(worker, expected):
-    made = render(serving(plugins=[plugin("endpoint-picker"), plugin("worker")]), {"worker": worker})
+def simulated(worker, *replicas):
+    """The statuses of the Deployment and the Service, after an edit for each number."""
+    simulator = Simulator(Registry({"worker": worker}), now=0)
+    for count in replicas:
+        simulator.apply(serving(plugins=[plugin("worker", replicas=count)]))
+        simulator.settle()
+    assert not any("generation" in obj["metadata"] for obj in simulator.created.values())
+    return [simulator.world.body(kind, "worker").get("status") for kind in (DEPLOYMENT, SERVICE)]
 
-    assert (verdict(made, "WorkerUp")[0], verdict(made, "SchedulerWorkloadReady")[0]) == (expected, "True")
+
+def test_offline_only_a_deployment_has_a_status_that_no_plugin_simulates():
+    assert simulated(Worker, 2) == [{"availableReplicas": 2}, None]
+
+
+def test_a_simulated_status_follows_the_generation():
+    assert simulated(SimulatedWorker, 2, 2) == [{"observedGeneration": 1}] * 2
+    assert simulated(SimulatedWorker, 2, 3) == [{"observedGeneration": 2}, {"observedGeneration": 1}]
+
+
+NEWER_NAMES = (
+    *("describe_route", "describe_picker", "simulate_status", "drain_traffic"),
+    *("on_event", "on_pod_drain", "on_pod_removed", "drain_limit", *Declarations._fields),
+)
+MEMBERS = {
+    "method": lambda name: {name: lambda self: "own"},
+    "property": lambda name: {name: property(lambda self: "own")},
+    "constant": lambda name: {name: 7, "__annotations__": {name: ClassVar[int]}},
+    "field": lambda name: {name: "own", "__annotations__": {name: str}},
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("member", MEMBERS)
+@pytest.mark.parametrize("name", NEWER_NAMES)
+def test_an_older_plugin_may_use_a_newer_name_for_its_own_ends(name, member, caplog):
+    older = type("Older", (Cache, Tally), {"__module__": __name__, **MEMBERS[member](name)})
+    child = type("Child", (older,), {"__module__": __name__})
+    chain = [plugin("child", ROLES | TARGET), route()]
+
+    made = render(serving(plugins=chain), {"child": child})
+
+    assert made.pods[0]["metadata"]["annotations"]["tally"] == "x" and verdict(made, "Applied")[0] == "True"
+    assert member != "field" or getattr(child(), name) == "own"
+    is_harmless = name == "drain_limit" or (member == "field" and name in HOOKS)
+    assert (f"plugin 'child': {name} " in caplog.text) != is_harmless
+
+
+def test_the_plugins_command_shows_the_declarations():
+    class Full(Worker):
+        derived, replaceable, listed_once, takes_no_roles = (POD,), (SERVICE,), True, "why"
+
+        @hookimpl
+        def on_pod_drain(self): ...
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(globals(), "Full", Full)
+        lines = kthena("plugins", "full", f"--plugin=full={__name__}:Full").out.splitlines()
+
+    assert {" ".join(line.split()) for line in lines} >= {
+        "Derived: pods",
+        "Replaceable: services",
+        "Declares: listed once, takes no scope.roles",
+        "Drains: for at most 3600 s",
+    }

@@ -143,8 +143,6 @@ class FussySettings(ConfigModel):
         ({"on_pod_ready": marked(generator)}, "on_pod_ready must not yield"),
         ({"on_pod_ready": marked(plain), "again": marked(plain, specname="on_pod_ready")}, "is implemented twice"),
         ({"reads": ["nodes"]}, "reads must be a class-level tuple of kthena.Kind"),
-        ({"replaceable": (Kind("batch/v1", "Job", "jobs"),)}, "replaceable has jobs.batch, which is not in writes"),
-        ({"takes_no_scope": ["roles"]}, "takes_no_scope must be a class-level bool, or a str that gives the reason"),
     ],
 )
 def test_what_would_mislead_is_refused_at_load(members, cause):
@@ -153,6 +151,20 @@ def test_what_would_mislead_is_refused_at_load(members, cause):
         setattr(faulty, name, member)
     error = Registry({"faulty": faulty}).get("faulty").error
     assert error.startswith("plugin 'faulty' cannot be loaded: ") and error.endswith(cause)
+
+
+@pytest.mark.parametrize(
+    ("members", "warning"),
+    [
+        ({"replaceable": (Kind("batch/v1", "Job", "jobs"),)}, "replaceable has jobs.batch, which is not in writes"),
+        ({"takes_no_scope": ["roles"]}, "takes_no_scope declares nothing, as it is not a class-level bool or str"),
+        ({"on_pod_drain": plain}, "on_pod_drain is named like a hook but lacks @hookimpl"),
+    ],
+)
+def test_a_mistake_with_a_name_that_the_first_release_lacked_is_a_warning(members, warning, caplog):
+    doubtful = type("Doubtful", (Plugin,), {"__module__": __name__, **members})
+    assert Registry({"doubtful": doubtful}).get("doubtful").error is None
+    assert caplog.messages == [f"plugin 'doubtful': {warning}"]
 
 
 def test_settings_and_config_that_crash_are_blamed_on_their_plugin():

@@ -1,11 +1,12 @@
 """`kthena.testing`, as a plugin's author uses it."""
 
+import asyncio
 import itertools
 import json
 
 import pytest
 
-from kthena import Check, Kind, Label, Plugin, container, hookimpl, set_env
+from kthena import Check, Event, Kind, Label, Plugin, container, hookimpl, set_env
 from kthena.testing import Rejected, check_contract, render
 from tests.support.plugins import CONFIG_MAP, Mirror, Stamp
 from tests.support.specs import plugin, role, serving
@@ -176,6 +177,61 @@ def test_ready_hooks_run_only_when_asked_in_order_and_in_scope():
         rendered.run_ready_hooks("llm-0-server-0-1", ip="::1")
 
     assert calls == [("first", "127.0.0.1", 0), ("last", "127.0.0.1", 0), ("first", "::1", 1)]
+
+
+def test_drain_hooks_get_a_pod_that_is_out_of_traffic_in_order_and_within_their_limit():
+    calls = []
+
+    class Note(Plugin):
+        routes_traffic = True
+
+        word: str
+
+        def drain_limit(self):
+            return 1000
+
+        @hookimpl
+        def on_pod_ready(self): ...
+
+        @hookimpl
+        async def on_pod_drain(self, pod, ctx):
+            assert Label.SERVING not in pod["metadata"]["labels"]
+            assert not any(key.endswith("ready-hooks-done") for key in pod["metadata"]["annotations"])
+            calls.append((self.word, pod["status"]["podIP"], ctx.worker_index))
+            if self.word == "hang":
+                await asyncio.Event().wait()
+
+    chain = [plugin("note", word="first"), plugin("note", {"target": "Worker"}, word="hang")]
+    rendered = render(
+        serving(role(workers=1), plugins=chain), {"note": Note}, settings={"note": {"maxDrainSeconds": 0.1}}
+    )
+
+    rendered.run_drain_hooks("llm-0-server-0-0", ip="127.0.0.1")
+    with pytest.raises(Rejected, match=r"'note' failed in on_pod_drain: .* within 0\.1 s"):
+        rendered.run_drain_hooks("llm-0-server-0-1", ip="::1")
+
+    assert calls == [("first", "127.0.0.1", 0), ("first", "::1", 1), ("hang", "::1", 1)]
+
+
+def test_listeners_get_what_the_controller_gives_them():
+    heard = []
+
+    class Listen(Plugin):
+        @hookimpl
+        def on_pod_removed(self, pod, ctx):
+            heard.append((sorted(pod["metadata"]), pod["spec"], pod["status"], type(ctx).__name__))
+
+        @hookimpl
+        async def on_event(self, event, ctx):
+            raise ValueError(f"{event.reason} of {ctx.model_serving.name}")
+
+    rendered = render(serving(role(workers=1), plugins=[plugin("listen", {"target": "Entry"})]), {"listen": Listen})
+
+    for pod in rendered.pods:
+        rendered.run_removed_hooks(pod["metadata"]["name"], ip="127.0.0.1", node="a")
+    assert heard == [(["labels", "name", "namespace", "uid"], {"nodeName": "a"}, {"podIP": "127.0.0.1"}, "Context")]
+    with pytest.raises(Rejected, match="'listen' failed in on_event: ValueError: PodLost of llm"):
+        rendered.run_event_hooks(Event("Warning", "PodLost", ""))
 
 
 def test_deletion_costs_see_where_the_pods_are():
