@@ -144,8 +144,8 @@ def role_companions(ctx: RoleContext) -> Iterable[dict[str, Any]] | None:
 def simulate_status(obj: dict[str, Any]) -> dict[str, Any] | None:
     """Gives the status that a companion has once it is up, for the offline commands and `kthena.testing`.
 
-    `obj` has no status yet and is of a kind in the plugin's `writes`. It may be another plugin's. The first answer in
-    the chain wins. The controller never calls this hook, and a failure ends the simulation.
+    `obj` is new or has a new spec, and is of a kind in the plugin's `writes`. It may be another plugin's. The first
+    answer in the chain wins. The controller never calls this hook, and a failure ends the simulation.
     """
 
 

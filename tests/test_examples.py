@@ -19,11 +19,14 @@ from tests.support.site import POD_GROUP, Site, kthena
 from tests.support.specs import plugin, role, serving, template
 
 FOLDER = Path(__file__).parent.parent / "examples" / "plugins"
+_PYTHONPATH = os.environ.get("PYTHONPATH")
 HOOKS = {
     "free-nodes-first": "deletion_cost",
     "model-cache": "on_pod_create",
     "prometheus-gate": "check_rollout",
     "readable-revisions": "revision_hash",
+    "rollback-chat": "on_event",
+    "service-registry": "on_pod_drain",
     "warm-up": "on_pod_ready",
     "yunikorn-gang": "podgroup_strategy",
 }
@@ -46,7 +49,7 @@ def installed(tmp_path_factory):
 
 
 def environment(installed):
-    return os.environ | {"PYTHONPATH": str(installed / "target")}
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(installed / "target"), _PYTHONPATH]))}
 
 
 def test_each_loads_from_its_own_distribution_and_uses_only_the_public_api(installed):
@@ -73,7 +76,18 @@ def own_tests(installed):
 
 
 class StandIn(BaseHTTPRequestHandler):
-    """An engine and a Prometheus server. The query's value is looked up by the start of the revision's name."""
+    """An engine, a registry, a chat and a Prometheus server, which looks a value up by the revision's name."""
+
+    def do_PUT(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.server.registered.add(self.path.removeprefix("/registry/"))
+        self.send_response(204)
+        self.end_headers()
+
+    def do_DELETE(self):
+        self.server.registered.discard(self.path.removeprefix("/registry/"))
+        self.send_response(204)
+        self.end_headers()
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"])).decode()
@@ -83,6 +97,9 @@ class StandIn(BaseHTTPRequestHandler):
             series = [{"value": [0, value]} for value in self.server.errors[revision]]
             status = 200 if self.headers["Authorization"] == "Bearer from-a-file" else 401
             answer = {"data": {"resultType": "vector", "result": series}}
+        elif self.path == "/chat":
+            status = 200
+            self.server.posts.append(json.loads(body)["text"])
         elif status == 200:
             self.server.warmed.append(json.loads(body))
         self.send_response(status)
@@ -98,14 +115,20 @@ def stand_in(sandbox, installed):
     """The server. While it is up, the controller is one that has the examples installed."""
     with ThreadingHTTPServer(("127.0.0.1", 0), StandIn) as server:
         server.engine_status, server.warmed, server.errors = 503, [], {}
+        server.registered, server.posts = set(), []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         (installed / "token").write_text("from-a-file\n")
-        settings = {"url": f"http://127.0.0.1:{server.server_port}", "token": {"fromFile": "token"}}
-        (installed / "settings.json").write_text(json.dumps({"prometheus-gate": {"settings": settings}}))
+        url = f"http://127.0.0.1:{server.server_port}"
+        settings = {
+            "prometheus-gate": {"settings": {"url": url, "token": {"fromFile": "token"}}},
+            "service-registry": {"settings": {"url": f"{url}/registry"}},
+            "rollback-chat": {"settings": {"url": f"{url}/chat"}},
+        }
+        (installed / "settings.json").write_text(json.dumps(settings))
         keeper = Site(sandbox)
         try:
             with pytest.MonkeyPatch.context() as patch:
-                patch.setenv("PYTHONPATH", str(installed / "target"))
+                patch.setenv("PYTHONPATH", environment(installed)["PYTHONPATH"])
                 keeper.start_controller(f"--plugin-settings={installed / 'settings.json'}")
             yield server
         finally:
@@ -156,6 +179,7 @@ def test_a_prometheus_query_gates_each_stage_of_a_progressive_rollout(stand_in, 
     chain = [
         plugin("progressive-rollout", stepPercent=50, drainSeconds=0),
         plugin("prometheus-gate", query='errors{revision="$revision"}', max=0.01),
+        plugin("rollback-chat"),
         plugin("readable-revisions"),
     ]
 
@@ -180,6 +204,32 @@ def test_a_prometheus_query_gates_each_stage_of_a_progressive_rollout(stand_in, 
     deploy("bad")
     assert "gave 0.5, above the maximum of 0.01" in site.condition("RolledOut", False, "RolledBack")["message"]
     site.until(lambda: site.uids() == proven, "only the proven pods to be left")
+    site.until(lambda: stand_in.posts, "the chat post")
+    site.settled()
+    (post,) = stand_in.posts
+    assert re.match(rf"{site.namespace}/llm: revision bad-\w+ was rolled back to good-\w+: .* gave 0.5", post)
+
+
+def test_a_registry_follows_the_pods_through_a_drain_and_a_loss(stand_in, site):
+    def deploy(replicas, settle):
+        site.apply(serving(replicas=replicas, plugins=[plugin("service-registry", settleSeconds=settle)]))
+
+    def lists(*uids):
+        site.until(lambda: stand_in.registered == set(uids), "the registry to follow")
+
+    deploy(2, settle=0)
+    site.available()
+    first, second = site.uids().values()
+    lists(first, second)
+
+    deploy(1, settle=3)
+    lists(first)
+    assert "deletionTimestamp" not in site.get(POD, "llm-1-server-0-0")["metadata"]
+    deploy(2, settle=0)
+    lists(first, second)
+
+    site.replace_pod("llm-0-server-0-0")
+    lists(site.uids()["llm-0-server-0-0"], second)
 
 
 def test_their_own_tests_pass(installed, own_tests):
