@@ -100,7 +100,9 @@ class HookRunner:
         running, limit = self._running[lane], self._timeout
         if wanted.deadline is not None:
             limit = max(0.0, wanted.deadline - time.time())
-        too_slow = TimeoutError("it was still running at its deadline" if wanted.deadline else f"no answer within {limit:g} s")
+        too_slow = TimeoutError(
+            "it was still running at its deadline" if wanted.deadline else f"no answer within {limit:g} s"
+        )
 
         def time_out() -> None:
             del running.in_time[wanted.id]
