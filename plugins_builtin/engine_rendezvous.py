@@ -1,6 +1,6 @@
 from pydantic import Field
 
-from kthena import InvalidSpecError, Plugin, Pod, PodContext, container, hookimpl
+from kthena import InvalidSpecError, Label, Plugin, Pod, PodContext, container, hookimpl
 from plugins_builtin.engines import flags
 from plugins_builtin.engines.command import API_SERVER_MODULE, Container, not_found, starts_ray
 from plugins_builtin.engines.flags import Engine
@@ -44,6 +44,8 @@ class EngineRendezvous(Plugin):
             if API_SERVER_MODULE in command.launcher:
                 raise InvalidSpecError(f"{API_SERVER_MODULE} ignores {flags.HEADLESS}; start workers with `vllm serve`")
             _drop_network_probes(engine)
+        if command.is_balanced_outside and not ctx.is_entry:
+            pod["metadata"]["labels"].setdefault(Label.TAKES_REQUESTS, "true")
         command.append([str(word) for pair in missing.items() for word in pair if word is not None])
 
     def _sglang(self, layout: Layout) -> Wanted:
@@ -51,8 +53,7 @@ class EngineRendezvous(Plugin):
         return {flags.NODES: layout.pods, flags.NODE_RANK: layout.index, flags.INIT_ADDRESS: address}
 
     def _vllm(self, layout: Layout) -> Wanted:
-        every_pod_serves = layout.rank_per_pod or layout.command.has(flags.HYBRID_BALANCING)
-        headless: Wanted = {flags.HEADLESS: None} if layout.index and not every_pod_serves else {}
+        headless: Wanted = {flags.HEADLESS: None} if layout.index and not layout.command.is_balanced_outside else {}
         local = layout.local_ranks()
         if local is None:
             node: Wanted = {flags.NODES: layout.pods, flags.NODE_RANK: layout.index}

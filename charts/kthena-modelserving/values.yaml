@@ -25,6 +25,7 @@ rules:
     - list
     - watch
     resourceNames:
+    - destinationrules.networking.istio.io
     - gateways.gateway.networking.k8s.io
     - httproutes.gateway.networking.k8s.io
     - inferencepools.inference.networking.k8s.io
@@ -194,6 +195,18 @@ rules:
     - keda.sh
     resources:
     - scaledobjects
+    verbs:
+    - create
+    - delete
+    - get
+    - list
+    - patch
+    - update
+    - watch
+  - apiGroups:
+    - networking.istio.io
+    resources:
+    - destinationrules
     verbs:
     - create
     - delete

@@ -40,14 +40,14 @@ _TEXT_MAPS = frozenset({"data", "labels", "annotations"})
 _SELECTORS = frozenset({"selector", "matchLabels"})
 
 
-def overlay(base: Any, over: Any, *, replace_items: Collection[str] = ()) -> Any:
+def overlay(base: Any, over: Any) -> Any:
     """`over` laid on `base`, as a partial pod template is laid on a whole one. Absent and null fields erase nothing.
 
-    Mappings merge by key. Containers, `env` and `volumes` match by name, `volumeMounts` by path, and `ports` by number
-    or else by name. A matched item is merged, except in `env`, `volumes` and the lists named in `replace_items`, where
-    it is replaced. Other lists and values are replaced, and so is a probe's handler.
+    Mappings merge by key. Containers, `env` and `volumes` match by name, `volumeMounts` by path, and `ports` by number,
+    or by name where numbers would give a clash. A matched item is merged, except in `env` and `volumes`, where it is
+    replaced. Other lists and values are replaced, and so is a probe's handler.
     """
-    return _overlay(base, over, "", _ONE_SOURCE.union(replace_items))
+    return _overlay(base, over, "")
 
 
 def three_way(live: Object, wanted: Object, applied: Any) -> Object:
@@ -98,38 +98,53 @@ def _without(mapping: Object, keys: Collection[str]) -> Object:
     return {key: value for key, value in mapping.items() if key not in keys}
 
 
-def _overlay(base: Any, over: Any, field: str, replaced: Collection[str]) -> Any:
+def _overlay(base: Any, over: Any, field: str) -> Any:
     if over is None:
         return base
     if isinstance(base, dict) and isinstance(over, dict):
         base = _without_other_handlers(base, over, field)
-        return base | {key: _overlay(base.get(key), value, key, replaced) for key, value in over.items()}
+        return base | {key: _overlay(base.get(key), value, key) for key, value in over.items()}
     key = _ITEM_KEYS.get(field)
     if key is None or not (_is_keyed(base, key) and _is_keyed(over, key)):
         return over
-    overrides, known = {item[key]: item for item in over}, {item[key] for item in base}
-    matches = _match_ports(base, over) if field == "ports" else [overrides.get(item[key]) for item in base]
-    kept = [
-        match if match and field in replaced else _overlay(item, match, "", replaced)
-        for item, match in zip(base, matches, strict=True)
-    ]
-    return kept + [item for item in over if item[key] not in known and item not in matches]
+    merged = list(base)
+    for item in over:
+        matches = [at for at, each in enumerate(base) if each[key] == item[key]]
+        for at in matches:
+            merged[at] = item if field in _ONE_SOURCE else overlay(merged[at], item)
+        if not matches:
+            merged.append(item)
+    return _overlay_ports(base, over) if field == "ports" and not _ports_fit(merged, over) else merged
 
 
-def _match_ports(base: list[Object], over: list[Object]) -> list[Object | None]:
-    """The override for each port: by number and name, else by number, else by name, which renumbers the port."""
-    inexact = [port for port in over if not _last(base, port, "containerPort", "name")]
-    renumbered = [port for port in over if port.get("name") and not _last(base, port, "containerPort")]
-    return [
-        _last(over, port, "containerPort", "name")
-        or _last(inexact, port, "containerPort")
-        or _last(renumbered, port, "name")
-        for port in base
-    ]
+def _ports_fit(merged: list[Object], over: list[Object]) -> bool:
+    """No two ports clash, and no override was lost under another."""
+    names = [port["name"] for port in merged if port.get("name")]
+    sockets = [_socket(port) for port in merged]
+    is_unique = all(each.count(item) == 1 for each in (names, sockets) for item in each)
+    # Overrides for one number's TCP and UDP need a port each.
+    has_room = all(_socket(port) in sockets for port in over if _count(over, port) > 1)
+    return is_unique and has_room and all(any(overlay(port, wanted) == port for port in merged) for wanted in over)
 
 
-def _last(items: list[Object], like: Object, *keys: str) -> Object | None:
-    return next((item for item in reversed(items) if all(item.get(key) == like.get(key) for key in keys)), None)
+def _count(ports: list[Object], like: Object) -> int:
+    return sum(port["containerPort"] == like["containerPort"] for port in ports)
+
+
+def _socket(port: Object) -> tuple[Any, Any]:
+    return port["containerPort"], port.get("protocol") or "TCP"
+
+
+def _overlay_ports(base: list[Object], over: list[Object]) -> list[Object]:
+    """Gives each override a port of its own: the one of its name, else of its number and protocol, else a new one."""
+    merged, free, left = list(base), dict(enumerate(base)), list(over)
+    for identity in (lambda port: port.get("name"), _socket):
+        for port in list(left):
+            at = next((at for at, each in free.items() if identity(port) and identity(each) == identity(port)), None)
+            if at is not None:
+                merged[at] = overlay(free.pop(at), port)
+                left.remove(port)
+    return merged + left
 
 
 def _repair(live: Any, wanted: Any, applied: Any, field: str, parent: str) -> Any:

@@ -13,6 +13,12 @@ def has_flag(container: Object, name: str) -> bool:
     return any(_name(word) == name for key in ("command", "args") for word in container.get(key, ()))
 
 
+def switch(container: Object, name: str) -> bool | None:
+    """A boolean flag's value, or `None` if it is not there. The last one counts."""
+    found = [word for key in ("command", "args") for word in container.get(key, ()) if _name(word) == name]
+    return found[-1].partition("=")[2].lower() not in ("false", "f", "0") if found else None
+
+
 def add_flag(container: Object, name: str, *value: str) -> None:
     """Adds it unless the author has."""
     if not has_flag(container, name):

@@ -1,19 +1,18 @@
-"""What the picker needs on the model's own pods. Nothing here may depend on a live field or on another plugin."""
+"""What the picker needs on the model's own pods. Nothing here may depend on a live field."""
 
 import re
 from collections.abc import Iterator
 
-from kthena import Context, Pod, PodContext, Problem
+from kthena import Context, Pod, PodContext, Problem, Role
 from plugins_builtin.endpoint_picker.options import Options, Sidecar, options_in
-from plugins_builtin.endpoint_picker.pod import hardened, probe
-from plugins_builtin.endpoint_picker.pools import pool_name
 from plugins_builtin.endpoint_picker.rbac import own_sidecar_account
+from plugins_builtin.endpoint_picker.serving_workers import has_serving_workers, takes_requests
+from plugins_builtin.endpoint_picker.sidecar import SIDECAR, connector_problems, sidecar_container
 from plugins_builtin.endpoint_picker.template import account_of, containers_by_path
 from plugins_builtin.routing.config import DEFAULT_PORT
 from plugins_builtin.routing.objects import Object
 
 ROLE_LABEL = "llm-d.ai/role"
-SIDECAR = "llm-d-routing-sidecar"
 # Also inside a shell script, where the value may be quoted or on the next line.
 _PORT_FLAG = re.compile(r"""(?<![-\w])--port[=\s\\]+["']?([^\s"';&|]+)""")
 
@@ -23,13 +22,13 @@ def shape(options: Options, pod: Pod, ctx: PodContext) -> None:
     # The picker takes a pod with no label for a decoder, so a third role needs one that both filters refuse.
     phase = {split.prefill: "prefill", split.decode: "decode"}.get(ctx.role_name, "none") if split else "both"
     pod["metadata"]["labels"].setdefault(ROLE_LABEL, phase)
-    if phase != "decode" or not ctx.is_entry:
-        return
     spec = pod["spec"]
+    if phase != "decode" or not (ctx.is_entry or takes_requests(pod["metadata"]["labels"], spec, ctx)):
+        return
     if account_of(spec) is None:
         spec["serviceAccountName"] = own_sidecar_account(ctx)
-    if not _has_sidecar(spec):
-        sidecar = _sidecar(options.sidecar, ctx)
+    if not has_sidecar(spec):
+        sidecar = sidecar_container(options.sidecar, ctx)
         # Engines often run as root, and the kubelet would not start a sidecar that inherits that and forbids it.
         if (spec.get("securityContext") or {}).get("runAsUser") == 0:
             del sidecar["securityContext"]["runAsNonRoot"]
@@ -38,59 +37,54 @@ def shape(options: Options, pod: Pod, ctx: PodContext) -> None:
         spec.setdefault("initContainers", []).append(sidecar)
 
 
-def _has_sidecar(spec: Object) -> bool:
+def has_sidecar(spec: Object) -> bool:
     return any(each.get("name") == SIDECAR for _, each in containers_by_path(spec))
 
 
-def _sidecar(sidecar: Sidecar, ctx: Context) -> Object:
-    health = {"httpGet": {"path": "/health", "port": sidecar.port}}
-    flags = {
-        "port": sidecar.port,
-        "vllm-port": sidecar.engine_port,
-        "connector": sidecar.connector,
-        "enable-ssrf-protection": "true",
-        "pool-group": sidecar.pool_group,
-        "secure-proxy": "false",
-    }
-    return hardened(SIDECAR, sidecar.image) | {
-        "restartPolicy": "Always",
-        "command": ["/app/pd-sidecar", *(f"--{name}={value}" for name, value in flags.items())],
-        "env": [
-            {"name": "INFERENCE_POOL_NAME", "value": sidecar.pool or pool_name(ctx, None)},
-            {"name": "INFERENCE_POOL_NAMESPACE", "value": ctx.model_serving.namespace},
-        ],
-        "ports": [{"containerPort": sidecar.port, "protocol": "TCP"}],
-        # No liveness probe: a restart of any container fails the whole unit, and reloads the model.
-        "readinessProbe": probe(health),
-    }
-
-
-def sidecar_in(ctx: Context) -> tuple[Sidecar, str] | None:
-    """The sidecar of the pods that `ctx` describes, and the account that it runs as."""
+def decode_role(ctx: Context) -> tuple[Options, Role] | None:
+    """The role that has sidecars among the pods that `ctx` describes, and the config that they are made with."""
     options = options_in(ctx)
-    decode = options and options.split(ctx.model_serving) and ctx.model_serving.spec.role(options.decode_role)
-    if not (options and decode):
-        return None
-    return options.sidecar, account_of(decode.entry_template.spec) or own_sidecar_account(ctx)
+    role = options and options.split(ctx.model_serving) and ctx.model_serving.spec.role(options.decode_role)
+    return (options, role) if options and role else None
 
 
-def decode_problems(options: Options, ctx: Context) -> Iterator[Problem]:
-    split = options.split(ctx.model_serving)
+def sidecars_in(ctx: Context) -> Iterator[tuple[Sidecar, str]]:
+    """The sidecar of the pods that `ctx` describes, with each account that it runs as."""
+    if (found := decode_role(ctx)) is None:
+        return
+    options, role = found
+    yield options.sidecar, account_of(role.entry_template.spec) or own_sidecar_account(ctx)
+    if role.worker_replicas and role.worker_template:
+        named = account_of(role.worker_template.spec)
+        # Any plugin may label a worker as taking requests, and the pod cannot be created without its account.
+        if named is None or has_serving_workers(role, ctx):
+            yield options.sidecar, named or own_sidecar_account(ctx)
+
+
+def split_problems(options: Options, ctx: Context) -> Iterator[Problem]:
+    if (split := options.split(ctx.model_serving)) is None:
+        return
+    yield from connector_problems(options.sidecar)
     for index, role in enumerate(ctx.model_serving.spec.template.roles):
-        spec, path = role.entry_template.spec, f"spec.template.roles[{index}].entryTemplate.spec"
-        if split is None or role.name != split.decode or _has_sidecar(spec):
-            continue
-        if spec.get("automountServiceAccountToken") is False:
-            yield Problem(f"{path}.automountServiceAccountToken", "cannot be false: the routing sidecar needs a token")
-        sidecar = options.sidecar
-        for place, each in containers_by_path(spec):
-            keeps_running = place.startswith("containers") or each.get("restartPolicy") == "Always"
-            if keeps_running and (how := _takes_port(each, sidecar)):
-                yield Problem(
-                    f"{path}.{place}",
-                    f"{how}, which the routing sidecar listens on; start the decode engine with "
-                    f"--port {sidecar.engine_port}, and use that for its containerPort and probes",
-                )
+        workers = role.worker_template if has_serving_workers(role, ctx) else None
+        if workers and ctx.scope.target == "Entry":
+            yield Problem("scope.target", f"cannot be Entry, since the workers of {role.name} take requests too")
+        for key, template in (("entryTemplate", role.entry_template), ("workerTemplate", workers)):
+            if role.name == split.decode and template and not has_sidecar(template.spec):
+                yield from _decode_problems(options.sidecar, template.spec, f"spec.template.roles[{index}].{key}.spec")
+
+
+def _decode_problems(sidecar: Sidecar, spec: Object, path: str) -> Iterator[Problem]:
+    if spec.get("automountServiceAccountToken") is False:
+        yield Problem(f"{path}.automountServiceAccountToken", "cannot be false: the routing sidecar needs a token")
+    for place, each in containers_by_path(spec):
+        keeps_running = place.startswith("containers") or each.get("restartPolicy") == "Always"
+        if keeps_running and (how := _takes_port(each, sidecar)):
+            yield Problem(
+                f"{path}.{place}",
+                f"{how}, which the routing sidecar listens on; start the decode engine with "
+                f"--port {sidecar.engine_port}, and use that for its containerPort and probes",
+            )
 
 
 def _takes_port(container: Object, sidecar: Sidecar) -> str | None:

@@ -50,8 +50,8 @@ class PoolReference(ConfigModel):
 class Sidecar(ConfigModel):
     """The proxy in front of each decode engine, which calls the prefill pod that the picker chose."""
 
-    image: str = "ghcr.io/llm-d/llm-d-routing-sidecar:v0.7.1"
-    """Its image."""
+    image: str = "ghcr.io/llm-d/llm-d-router-disagg-sidecar:v0.10.0"
+    """Its image. The tag decides which flags it gets."""
     port: Port = DEFAULT_PORT
     """Where it listens. Prefill engines listen on the same port."""
     engine_port: Port = 8001

@@ -17,6 +17,9 @@ from kthena import (
 )
 from plugins_builtin.endpoint_picker import model_pods, rbac
 from plugins_builtin.endpoint_picker.flags import has_flag
+from plugins_builtin.endpoint_picker.health import PICKER_READY, picker_condition
+from plugins_builtin.endpoint_picker.istio import DESTINATION_RULE
+from plugins_builtin.endpoint_picker.old_sidecars import OldSidecars
 from plugins_builtin.endpoint_picker.options import Options, PickerSettings, Sidecar, options_in
 from plugins_builtin.endpoint_picker.pod import pod_spec, ports
 from plugins_builtin.endpoint_picker.pools import (
@@ -33,7 +36,6 @@ from plugins_builtin.endpoint_picker.scheduling import ConfigNotFoundError
 from plugins_builtin.endpoint_picker.template import MAIN, account_of, containers_by_path
 from plugins_builtin.endpoint_picker.workload import (
     LEASE,
-    PICKER_READY,
     Workload,
     deployment_name,
     is_available,
@@ -48,7 +50,10 @@ class EndpointPicker(Options):
     """Runs llm-d's endpoint picker and its InferencePool, with which a gateway chooses a pod for each request."""
 
     reads = (SERVICE_ACCOUNT, CONFIG_MAP, POOL, ALPHA_POOL)
-    writes = (SERVICE_ACCOUNT, ROLE, ROLE_BINDING, CLUSTER_BINDING, LEASE, DEPLOYMENT, SERVICE, POOL, ALPHA_POOL)
+    writes = (
+        *(SERVICE_ACCOUNT, ROLE, ROLE_BINDING, CLUSTER_BINDING, LEASE),
+        *(DEPLOYMENT, SERVICE, DESTINATION_RULE, POOL, ALPHA_POOL),
+    )
     # Not the Deployment or the accounts: making one again would stop a picker, or void the tokens of running pods.
     replaceable = (SERVICE, ROLE_BINDING, CLUSTER_BINDING)
     grants = rbac.GRANTS
@@ -62,7 +67,7 @@ class EndpointPicker(Options):
     def validate_spec(self, ctx: Context) -> Iterator[Problem]:
         yield from scope_problems(ctx)
         yield from self.split_problems(ctx)
-        yield from model_pods.decode_problems(self, ctx)
+        yield from model_pods.split_problems(self, ctx)
         yield from self._port_problems(ctx)
         yield from self._account_problems(ctx)
         yield from self.template.privilege_problems()
@@ -110,14 +115,20 @@ class EndpointPicker(Options):
 
     @hookimpl
     def serving_companions(self, ctx: ServingContext) -> Iterator[Object]:
-        pickers, sidecars = self._pickers(ctx), _sidecars(ctx)
+        workloads, sidecars, old = self._workloads(ctx), _sidecars(ctx), OldSidecars(ctx)
         if self.pool_ref is None:
-            yield from rbac.picker_access(self, ctx, [each.lease_name for each in pickers if each.elects_leader])
+            yield from rbac.picker_access(self, ctx, [each.lease_name for each in workloads if each.needs_lease])
         if sidecars:
             yield from rbac.sidecar_access(self, ctx, sorted({account for _, account in sidecars}))
-        for picker in () if self._account_is_taken(ctx) else pickers:
-            yield from picker.objects()
-        pools = [picker.revision for picker in pickers]
+        for workload in () if self._account_is_taken(ctx) else workloads:
+            for obj in workload.objects():
+                if obj["kind"] == DEPLOYMENT.kind:
+                    old.remember(obj)
+                yield obj
+            # While Istio cannot reach the picker, requests go unsplit. That is better than 403 for each.
+            if not old.are_behind(workload.revision):
+                yield from workload.destination_rules()
+        pools = [workload.revision for workload in workloads]
         # Sidecars name the shared pool as the list of pods that they may call, so it must exist even with no picker.
         if None not in pools and any(sidecar.pool is None for sidecar, _ in sidecars):
             pools.append(None)
@@ -137,7 +148,7 @@ class EndpointPicker(Options):
         if self.pool_ref is not None:
             pools: dict[str | None, str] = {None: self.pool_ref.name}
         else:
-            pools = {each.revision: pool_name(ctx, each.revision) for each in self._pickers(ctx)}
+            pools = {revision: pool_name(ctx, revision) for revision in self._offered(ctx)}
         return Picker(
             port=port,
             role=role,
@@ -151,34 +162,47 @@ class EndpointPicker(Options):
         account = rbac.picker_account(self, ctx)
         return account == rbac.own_picker_account(ctx) and rbac.is_ours(ctx, account) is False
 
-    def _pickers(self, ctx: ServingContext) -> list[Workload]:
+    def _workloads(self, ctx: ServingContext) -> list[Workload]:
+        """When the mode changes, the other mode's pickers stay until no route refers to their pools."""
         if self.pool_ref is not None:
             return []
-        # When steering is switched on, keep the shared picker until no route refers to its pool.
-        shared = [None] if not ctx.steered or pool_name(ctx, None) in _routed_names(ctx) else []
-        return [Workload(self, ctx, revision) for revision in (*shared, *(live_revisions(ctx) if ctx.steered else ()))]
+        wanted: list[str | None] = [*live_revisions(ctx)] if _by_revision(ctx) else [None]
+        routed = _routed_names(ctx)
+        kept = (each for each in (None, *live_revisions(ctx)) if each in wanted or pool_name(ctx, each) in routed)
+        return [Workload(self, ctx, revision) for revision in kept]
+
+    def _offered(self, ctx: ServingContext) -> list[str | None]:
+        running = [each.revision for each in self._workloads(ctx)]
+        if _by_revision(ctx):
+            return running
+        # Some gateways fail every request for a pool with no picker, so a route does not move to one too early.
+        is_starting = ctx.steered and self.replicas != 0 and not is_available(ctx, None)
+        leaving = [revision for revision in running if revision]
+        return [*leaving] if is_starting and leaving else [None]
 
     def _pools(self, ctx: ServingContext, revision: str | None) -> Iterator[Object]:
         own = at_revision(ctx, revision)
         port = (options_in(own) or self).target_port(own)
-        picker, labels = (service_name(ctx, revision), ports(self)["grpc"]), app_labels(ctx, rbac.COMPONENT)
+        service, labels = (service_name(ctx, revision), ports(self)["grpc"]), app_labels(ctx, rbac.COMPONENT)
         # With neither CRD installed, return the v1 pool anyway, so that the core reports the missing CRD.
         for kind in served_kinds(ctx) or [POOL]:
-            yield pool(kind, pool_name(ctx, revision), labels, selector(ctx, revision), port, picker)
+            yield pool(kind, pool_name(ctx, revision), labels, selector(ctx, revision), port, service)
 
     @hookimpl
     def check_rollout(self, revision: str, ctx: ServingContext) -> Check:
         """A revision gets no traffic without its picker, so the others must not shrink any further meanwhile."""
         can_run = self.pool_ref is None and self.replicas != 0 and served_kinds(ctx) and revision in live_revisions(ctx)
-        if not can_run or is_available(ctx, revision):
+        own = revision if _by_revision(ctx) else None
+        if not can_run or is_available(ctx, own):
             return Check(True)
-        return Check(None, f"the picker {deployment_name(ctx, revision)} is not available yet")
+        return Check(None, f"the picker {deployment_name(ctx, own)} is not available yet")
 
     @hookimpl
     def status_conditions(self, ctx: ServingContext) -> Iterator[Condition]:
         # Ignore the pickers of revisions that serve nothing yet, or every rollout would turn Ready False.
-        pickers, serving = self._pickers(ctx), serving_groups(ctx)
-        needed = [each for each in pickers if each.revision is None or each.revision in serving] or pickers
+        offered, serving = self._offered(ctx), serving_groups(ctx)
+        workloads = [each for each in self._workloads(ctx) if each.revision in offered]
+        needed = [each for each in workloads if each.revision is None or each.revision in serving] or workloads
         yield stopped(POOL_READY) if ctx.stopped else self._pool_condition(ctx, needed)
         if self.pool_ref is None:
             yield stopped(PICKER_READY) if ctx.stopped else self._picker_condition(ctx, needed)
@@ -190,8 +214,10 @@ class EndpointPicker(Options):
                 f"it works only if you bind the Role {rbac.sidecar_role(ctx)} to that account yourself"
             )
             yield Condition("SidecarAccountBound", None, "AccountNotListed", message)
+        if not ctx.stopped:
+            yield from OldSidecars(ctx).conditions()
 
-    def _pool_condition(self, ctx: ServingContext, pickers: list[Workload]) -> Condition:
+    def _pool_condition(self, ctx: ServingContext, workloads: list[Workload]) -> Condition:
         served = served_kinds(ctx)
         if not served:
             return missing_crd(POOL_READY, POOL)
@@ -203,20 +229,26 @@ class EndpointPicker(Options):
         has_route = bool(ctx.routes())
         if self.pool_ref is not None:
             return pool_condition(ctx, self.pool_ref.name, routed=has_route, external=True)
-        names, routed = [pool_name(ctx, picker.revision) for picker in pickers], _routed_names(ctx)
-        found = [pool_condition(ctx, name, routed=name in routed or (has_route and not ctx.steered)) for name in names]
+        names, routed = [pool_name(ctx, each.revision) for each in workloads], _routed_names(ctx)
+        is_sole = has_route and not _by_revision(ctx)
+        found = [pool_condition(ctx, name, routed=name in routed or is_sole) for name in names]
         return worst(found, found[0] if found else ready(POOL_READY))
 
-    def _picker_condition(self, ctx: ServingContext, pickers: list[Workload]) -> Condition:
+    def _picker_condition(self, ctx: ServingContext, workloads: list[Workload]) -> Condition:
         account = rbac.picker_account(self, ctx)
         if account != rbac.own_picker_account(ctx) and ctx.cluster.get(SERVICE_ACCOUNT, account) is None:
             return not_ready(PICKER_READY, "ServiceAccountNotFound", f"ServiceAccount {account} does not exist")
         if self._account_is_taken(ctx):
             return not_ready(PICKER_READY, "NameTaken", f"ServiceAccount {account} is not this ModelServing's")
         try:
-            return worst((picker.condition() for picker in pickers), ready(PICKER_READY))
+            return worst(map(picker_condition, workloads), ready(PICKER_READY))
         except ConfigNotFoundError as error:
             return not_ready(PICKER_READY, "ConfigNotFound", str(error))
+
+
+def _by_revision(ctx: ServingContext) -> bool:
+    """Whether each revision has a pool and a picker of its own."""
+    return ctx.steered and all(route.by_revision for route in ctx.routes())
 
 
 def _routed_names(ctx: ServingContext) -> set[str]:
@@ -225,5 +257,5 @@ def _routed_names(ctx: ServingContext) -> set[str]:
 
 def _sidecars(ctx: ServingContext) -> list[tuple[Sidecar, str]]:
     """Those of the live spec and of every revision that still has pods, each with its account."""
-    found = (model_pods.sidecar_in(at_revision(ctx, revision)) for revision in (None, *live_revisions(ctx)))
-    return [each for each in found if each]
+    revisions = (None, *live_revisions(ctx))
+    return [each for revision in revisions for each in model_pods.sidecars_in(at_revision(ctx, revision))]

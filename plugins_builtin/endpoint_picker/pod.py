@@ -23,6 +23,11 @@ _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.json", "merges.txt"),
     *("config.json", "generation_config.json"),
 )
+# No Python files: the tokenizer would run them, with the picker's account.
+_FURTHER_FILES = (
+    *("chat_template.jinja", "chat_template.json", "added_tokens.json", "tokenizer.model", "spiece.model"),
+    *("sentencepiece.bpe.model", "vocab.txt", "tekken.json"),
+)
 # Model images often name no user, and would be refused as root.
 _NOBODY = 65534
 
@@ -37,11 +42,16 @@ def ports(options: Options) -> dict[str, int]:
     return PORTS | {port["name"]: port["containerPort"] for port in written if port.get("name") in PORTS}
 
 
-def pod_spec(options: Options, secrets: Sequence[str]) -> Object:
-    """All but the account and the picker's flags. `secrets` may hold the credentials for the model's files."""
-    default: Object = {"terminationGracePeriodSeconds": 30, "containers": [_main(ports(options))]}
+def pod_spec(options: Options, secrets: Sequence[str], *, first_defaults: bool = False) -> Object:
+    """All but the account, the picker's flags and how it stops. `secrets` may hold credentials for the model's files.
+
+    `first_defaults` gives the pod that the first release made, so that it can be recognised and left running.
+    """
+    default: Object = {"containers": [_main(ports(options), first_defaults)]}
+    if first_defaults:
+        default["terminationGracePeriodSeconds"] = 30
     if has_tokenizer(options):
-        _add_tokenizer(default, options.model, secrets)
+        _add_tokenizer(default, options.model, secrets, _TOKENIZER_FILES + (() if first_defaults else _FURTHER_FILES))
     written = options.template.pod_spec()
     written.pop("serviceAccount", None)
     # A template written for KServe has the tokenizer among the ordinary containers.
@@ -82,19 +92,21 @@ def _container(name: str, image: str) -> Object:
     return hardened(name, image) | {"resources": {"requests": {"cpu": "256m", "memory": "500Mi"}}}
 
 
-def _main(numbers: dict[str, int]) -> Object:
-    def health(service: str, delay: int) -> Object:
-        return probe({"grpc": {"port": numbers["grpc-health"], "service": service}}, timeout=1, delay=delay)
+def _main(numbers: dict[str, int], first_defaults: bool) -> Object:
+    def health(service: str, **timing: int) -> Object:
+        return probe({"grpc": {"port": numbers["grpc-health"], "service": service}}, timeout=1, **timing)
 
+    # Quick to join, and slow to leave: a busy picker is better than none.
+    readiness = {"delay": 30} if first_defaults else {"period": 2, "failures": 15}
     return _container(MAIN, PICKER_IMAGE) | {
         "command": ["/app/epp"],
         "ports": [{"name": name, "containerPort": number, "protocol": "TCP"} for name, number in numbers.items()],
-        "livenessProbe": health("liveness", 5),
-        "readinessProbe": health("readiness", 30),
+        "livenessProbe": health("liveness", delay=5),
+        "readinessProbe": health("readiness", **readiness),
     }
 
 
-def _add_tokenizer(spec: Object, model: str | None, secrets: Sequence[str]) -> None:
+def _add_tokenizer(spec: Object, model: str | None, secrets: Sequence[str], names: Sequence[str]) -> None:
     health = {"httpGet": {"path": "/healthz", "port": _TOKENIZER_PORT}}
     socket = {"name": "tokenizer-uds", "mountPath": dirname(TOKENIZER_SOCKET)}
     scratch = {"name": "tokenizer-tmp", "mountPath": "/tmp"}
@@ -123,14 +135,14 @@ def _add_tokenizer(spec: Object, model: str | None, secrets: Sequence[str]) -> N
         files |= {"subPath": path.rstrip("/")} if path else {}
         spec["volumes"].append({"name": _MODEL_VOLUME, "persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
         return
-    fetcher = _copier(place) if scheme == "oci" else _downloader(model, secrets)
+    fetcher = _copier(place, names) if scheme == "oci" else _downloader(model, secrets, names)
     fetcher["volumeMounts"] = [{"name": _MODEL_VOLUME, "mountPath": _MODELS}, scratch]
     spec["initContainers"].insert(0, fetcher)
     spec["volumes"].append({"name": _MODEL_VOLUME, "emptyDir": {}})
 
 
-def _downloader(uri: str, secrets: Sequence[str]) -> Object:
-    env = {"STORAGE_ALLOW_PATTERNS": json.dumps(_TOKENIZER_FILES), "HF_HOME": "/tmp"}
+def _downloader(uri: str, secrets: Sequence[str], names: Sequence[str]) -> Object:
+    env = {"STORAGE_ALLOW_PATTERNS": json.dumps(names), "HF_HOME": "/tmp"}
     # The kubelet reads them, so the controller needs no right to any Secret.
     credentials = [{"secretRef": {"name": name, "optional": True}} for name in secrets]
     return (
@@ -140,9 +152,9 @@ def _downloader(uri: str, secrets: Sequence[str]) -> Object:
     )
 
 
-def _copier(image: str) -> Object:
+def _copier(image: str, names: Sequence[str]) -> Object:
     """A model image keeps its files in /models. Copying the few that matter needs no shared process namespace."""
     script = f'cd /models && for file; do if [ -e "$file" ]; then cp "$file" {_MODELS} || exit; fi; done'
-    copier: Object = _container(INITIALIZER, image) | {"command": ["sh", "-c", script, "sh", *_TOKENIZER_FILES]}
+    copier: Object = _container(INITIALIZER, image) | {"command": ["sh", "-c", script, "sh", *names]}
     copier["securityContext"]["runAsUser"] = _NOBODY
     return copier

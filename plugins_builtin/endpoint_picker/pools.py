@@ -22,7 +22,7 @@ def served_kinds(ctx: Context) -> list[Kind]:
 def pool(
     kind: Kind, name: str, labels: dict[str, str], selector: dict[str, str], port: int, picker: tuple[str, int]
 ) -> Object:
-    # A picker restarts for every edit, and requests should not fail meanwhile.
+    # Where the gateway honours it, requests do not fail while the picker is down.
     reference = {"group": "", "kind": "Service", "name": picker[0], "failureMode": "FailOpen"}
     if kind == ALPHA_POOL:
         spec = {"selector": selector, "targetPortNumber": port, "extensionRef": reference | {"portNumber": picker[1]}}

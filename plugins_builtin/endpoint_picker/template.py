@@ -1,6 +1,7 @@
 """The author's template for the picker's pod: what it may hold, and how it is merged over the default."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, StrictInt, StrictStr, WithJsonSchema, field_validator
@@ -46,6 +47,7 @@ class PodSpec(_Partial):
     volumes: list[_Named] | None = None
     image_pull_secrets: list[_Named] | None = None
     security_context: dict[str, Any] | None = None
+    termination_grace_period_seconds: StrictInt | None = None
     service_account_name: StrictStr | None = None
     service_account: StrictStr | None = None
 
@@ -125,5 +127,14 @@ def _loosened(path: str, security: Object) -> Iterator[str]:
 
 def merge(default: Object, written: Object) -> Object:
     # A mount that the author points at another volume must not inherit the default's `subPath` or `readOnly`.
-    spec: Object = overlay(default, written, replace_items=("volumeMounts",))
+    own = {
+        (each["name"], mount["mountPath"]): mount
+        for _, each in containers_by_path(written)
+        for mount in each.get("volumeMounts", ())
+    }
+    base = deepcopy(default)
+    for _, each in containers_by_path(base):
+        if mounts := each.get("volumeMounts"):
+            each["volumeMounts"] = [own.get((each["name"], mount["mountPath"]), mount) for mount in mounts]
+    spec: Object = overlay(base, written)
     return spec

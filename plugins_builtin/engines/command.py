@@ -55,6 +55,12 @@ class EngineCommand:
         backends = (self.flags.values.get(flag) for flag in (flags.EXECUTOR, flags.DATA_BACKEND))
         return "ray" in backends or self.has(flags.USE_RAY) or starts_ray(self.container)
 
+    @property
+    def is_balanced_outside(self) -> bool:
+        """Each pod has an API server that feeds only its own ranks, so each must be sent requests."""
+        modes = (flags.HYBRID_BALANCING, flags.EXTERNAL_BALANCING, flags.MULTI_PORT_BALANCING, flags.DATA_RANK)
+        return any(map(self.has, modes)) and not self.has(flags.HEADLESS)
+
     def append(self, words: Sequence[str]) -> None:
         """The words must need no quoting. The kubelet expands `$(NAME)` before any shell sees it."""
         if not words:

@@ -25,6 +25,7 @@ DATA_ADDRESS = "--data-parallel-address"
 DATA_PORT = "--data-parallel-rpc-port"
 HYBRID_BALANCING = "--data-parallel-hybrid-lb"
 EXTERNAL_BALANCING = "--data-parallel-external-lb"
+MULTI_PORT_BALANCING = "--data-parallel-multi-port-external-lb"
 INIT_ADDRESS = "--dist-init-addr"
 DATA_ATTENTION = "--enable-dp-attention"
 USE_RAY = "--use-ray"
@@ -45,6 +46,7 @@ _OTHER_SPELLINGS: dict[Engine, dict[str, tuple[str, ...]]] = {
         DATA_PORT: ("-dpp",),
         HYBRID_BALANCING: ("-dph",),
         EXTERNAL_BALANCING: ("-dpe",),
+        MULTI_PORT_BALANCING: ("-dpm",),
         **dict.fromkeys((CONFIG, MASTER_ADDRESS, MASTER_PORT, HEADLESS, EXECUTOR), ()),
     },
     "sglang": {
@@ -61,7 +63,7 @@ _NAMES = {
 }
 # Flags that take no value, so that a variable after one of them must be further flags.
 _SWITCH = re.compile(
-    r"--((enable|disable|no|enforce|trust|skip|use|allow)-.*|headless|async-scheduling|data-parallel-.*-lb)|-dp[he]"
+    r"--((enable|disable|no|enforce|trust|skip|use|allow)-.*|headless|async-scheduling|data-parallel-.*-lb)|-dp[hem]"
 )
 _MANY_WORDS = re.compile(r"\$\{?([@*]|\w+\[[@*]\])")
 _VARIABLE = re.compile(r"\$[({]?(\w+)")

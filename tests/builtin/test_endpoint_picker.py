@@ -1,5 +1,7 @@
 """The picker's objects and the model pods, in memory."""
 
+import json
+
 import pytest
 
 from kthena import Label, container
@@ -22,6 +24,8 @@ from tests.builtin.serving_bench import (
 from tests.support.site import SERVICE
 from tests.support.specs import plugin, role, serving, template
 
+OLD_SIDECAR = "ghcr.io/llm-d/llm-d-routing-sidecar:v0.7.1"
+TOKENIZER_FILES = {"tokenizer.json", "tokenizer.model", "chat_template.jinja"}
 ELECTION = "--ha-enable-leader-election"
 
 
@@ -76,7 +80,7 @@ def test_the_default_picker_with_its_service_and_both_pools():
     bench = Bench().up(manifest)
 
     spec = bench.get(DEPLOYMENT, PICKER)["spec"]
-    assert (spec["replicas"], spec["strategy"]) == (1, {"type": "Recreate"})
+    assert spec["replicas"] == 1
     (picking,) = spec["template"]["spec"]["containers"]
     assert " ".join(picking["command"] + picking["args"][:-1]) == (
         "/app/epp --pool-name llm-inference-pool --pool-namespace default --zap-encoder json "
@@ -181,6 +185,21 @@ def test_the_template_is_merged_over_the_default_pod():
     assert bench.get(DEPLOYMENT, PICKER)["spec"]["template"] == pod_of()
 
 
+def test_the_template_replaces_a_mount_and_loses_no_port_or_pull_secret():
+    mount = {"name": "own", "mountPath": "/mnt/models/base"}
+    statsd = {"name": "statsd", "containerPort": 9090, "protocol": "UDP"}
+    written = main(ports=[{"name": "metrics", "containerPort": 9090}, statsd])
+    written["spec"]["containers"].append({"name": "tokenizer", "volumeMounts": [mount]})
+    written["spec"]["imagePullSecrets"] = [{"name": "a"}, {"name": "b"}]
+
+    spec = pod_of(model="pvc://models/qwen", template=written)["spec"]
+
+    assert spec["initContainers"][0]["volumeMounts"][-1] == mount
+    (picking,) = spec["containers"]
+    assert by_name(picking["ports"])["metrics"]["protocol"] == "TCP" and statsd in picking["ports"]
+    assert spec["imagePullSecrets"] == [{"name": "a"}, {"name": "b"}]
+
+
 # The tokenizer
 
 
@@ -195,7 +214,7 @@ def test_the_tokenizer_starts_after_its_files_are_fetched_and_before_the_picker(
     assert (own["name"], [each["name"] for each in spec["containers"]]) == ("own", ["main"])
     assert (tokenizer["image"], tokenizer["restartPolicy"]) == ("mirror/tokenizer:1", "Always")
     assert fetcher["args"] == ["hf://Qwen/Qwen3-8B", "/mnt/models"]
-    assert '"tokenizer.json"' in by_name(fetcher["env"])["STORAGE_ALLOW_PATTERNS"]["value"]
+    assert set(json.loads(by_name(fetcher["env"])["STORAGE_ALLOW_PATTERNS"]["value"])) >= TOKENIZER_FILES
     mounts = {each["mountPath"]: each for each in tokenizer["volumeMounts"]}
     assert mounts.keys() == {"/tmp", "/.cache", "/tmp/tokenizer", "/mnt/models/base"}
     assert mounts["/mnt/models/base"]["readOnly"]
@@ -217,7 +236,7 @@ def test_a_model_image_has_its_tokenizer_files_copied_out():
     copier, _ = pod_of(model="oci://registry.example.com/qwen:1")["spec"]["initContainers"]
 
     assert copier["image"] == "registry.example.com/qwen:1"
-    assert "tokenizer.json" in copier["command"]
+    assert set(copier["command"]) >= TOKENIZER_FILES
 
 
 def test_a_template_can_bring_a_tokenizer_with_files_of_its_own():
@@ -249,10 +268,37 @@ def test_prefill_and_decode_are_labelled_and_only_decode_entry_pods_get_the_side
     (sidecar,) = decode["spec"]["initContainers"]
     assert (decode["metadata"]["name"], sidecar["restartPolicy"]) == ("llm-0-d-0-0", "Always")
     assert " ".join(sidecar["command"]) == (
-        "/app/pd-sidecar --port=8000 --vllm-port=8001 --connector=nixlv2 --enable-ssrf-protection=true "
+        "/app/pd-sidecar --port=8000 --model-server-port=8001 --kv-connector=nixlv2 "
+        "--inference-pool=default/llm-inference-pool --enable-ssrf-protection=true "
         "--pool-group=inference.networking.k8s.io --secure-proxy=false"
     )
-    assert [each["value"] for each in sidecar["env"]] == [SHARED_POOL, "default"]
+    assert sidecar["image"] == "ghcr.io/llm-d/llm-d-router-disagg-sidecar:v0.10.0"
+
+
+@pytest.mark.parametrize(
+    ("image", "flags"),
+    [
+        (OLD_SIDECAR, "--vllm-port=8001 --connector=sglang"),
+        ("mirror:5000/llm-d-routing-sidecar@sha256:" + "0" * 64, "--vllm-port=8001 --connector=sglang"),
+        ("mirror/llm-d-router-disagg-sidecar:v0.9.0", "--vllm-port=8001 --connector=sglang"),
+        ("mirror/llm-d-routing-sidecar:v0.10.0-rc.1", "--model-server-port=8001 --kv-connector=sglang"),
+        ("own/proxy:v0.1.0", "--vllm-port=8001 --kv-connector=sglang"),
+    ],
+)
+def test_each_version_of_the_sidecar_gets_flags_that_it_knows(image, flags):
+    made = render(serving(*split_roles(), plugins=[picker(sidecar={"image": image, "connector": "sglang"})]))
+
+    (sidecar,) = made.get("Pod", "llm-0-decode-0-0")["spec"]["initContainers"]
+    assert " ".join(sidecar["command"][2:4]) == flags and "--enable-ssrf-protection=true" in sidecar["command"]
+    if "--connector" in flags:
+        assert [each["value"] for each in sidecar["env"]] == [SHARED_POOL, "default"]
+    else:
+        assert f"--inference-pool=default/{SHARED_POOL}" in sidecar["command"]
+
+
+@pytest.mark.parametrize("sidecar", [{"connector": "mooncake"}, {"connector": "mine", "image": "own/proxy:v0.7.1"}])
+def test_a_connector_is_accepted_if_the_image_has_it_or_is_unknown(sidecar):
+    assert render(serving(*split_roles(), plugins=[picker(sidecar=sidecar)])).pods
 
 
 @pytest.mark.parametrize(("user", "non_root"), [(0, None), (1000, True)])
@@ -363,6 +409,8 @@ def test_each_revisions_picker_fits_that_revisions_roles():
         ([picker(prefillRole="p")], "config.prefillRole: 'p' names no role; the roles are: prefill, decode"),
         ([picker(prefillRole="decode")], "must differ from prefillRole"),
         ([picker(sidecar={"enginePort": 8000})], "config.sidecar: port and enginePort must differ"),
+        ([picker(sidecar={"connector": "nixl"})], "config.sidecar.connector: 'nixl' is unknown .* has: nixlv2, "),
+        ([picker(sidecar={"connector": "mooncake", "image": OLD_SIDECAR})], "'mooncake' is unknown to .*v0.7.1"),
         ([picker(), route(port=9000)], "config.sidecar.port: is 8000, but the port of gateway-route is 9000"),
         ([picker() | {"scope": {"roles": ["decode"]}}], "scope.roles: must include both"),
         ([picker(), picker(replicas=2)], "can be listed only once"),

@@ -22,14 +22,22 @@ from tests.builtin.serving_bench import (
 )
 from tests.support.specs import role, serving, template
 
+LATE = entry("Progressing", "False", "ProgressDeadlineExceeded")
+
 
 @pytest.mark.parametrize(
     ("status", "expected"),
     [
         ({}, ("False", "Progressing")),
         ({"availableReplicas": 1, "conditions": [entry("Available", "False")]}, ("True", "Ready")),
-        ({"availableReplicas": 1, "observedGeneration": 1}, ("False", "Progressing")),
-        ({"conditions": [entry("Available")]}, ("True", "Ready")),
+        ({"availableReplicas": 1, "observedGeneration": 1}, ("True", "Ready")),
+        ({"observedGeneration": 1, "conditions": [entry("Available", "False", "TooFew")]}, ("False", "Progressing")),
+        ({"conditions": [entry("Available")]}, ("False", "Progressing")),
+        ({"availableReplicas": 1, "replicas": 2, "updatedReplicas": 2, "conditions": [LATE]}, ("True", "Ready")),
+        (
+            {"availableReplicas": 1, "replicas": 2, "updatedReplicas": 1, "conditions": [LATE]},
+            ("False", "ProgressDeadlineExceeded"),
+        ),
         ({"conditions": [entry("Available", "False", "TooFew")]}, ("False", "TooFew")),
         (
             {"conditions": [entry("Available", "False"), entry("Progressing", "False", "ProgressDeadlineExceeded")]},
@@ -43,6 +51,14 @@ def test_the_pickers_condition(status, expected):
     bench.patch(DEPLOYMENT, PICKER, metadata={"generation": 2}, status=status)
 
     assert verdict(bench, "SchedulerWorkloadReady") == verdict(bench, "Ready") == expected
+
+
+def test_a_picker_with_no_replicas_is_as_it_should_be():
+    bench = Bench().up(serving(plugins=[picker(replicas=0)]))
+
+    bench.patch(DEPLOYMENT, PICKER, status={"conditions": [entry("Available")]})
+
+    assert verdict(bench, "SchedulerWorkloadReady") == ("True", "Ready")
 
 
 def test_a_picker_that_starts_with_its_revision_does_not_make_the_service_unready():

@@ -64,6 +64,7 @@ def test_workers_start_at_rank_0_when_the_entry_has_no_engine():
     ("balancing", "worker"),
     [
         ("--data-parallel-hybrid-lb", f"--data-parallel-size-local 1 {DATA} --data-parallel-start-rank 1"),
+        ("-dpm", f"--data-parallel-size-local 1 {DATA} --data-parallel-start-rank 1"),
         ("--data-parallel-external-lb", f"--data-parallel-rank 1 {DATA}"),
         ("--data-parallel-rank $(WORKER_INDEX)", DATA),
     ],

@@ -151,6 +151,26 @@ def test_for_any_scopes_each_role_gets_the_presets_entry_and_the_overrides_that_
         ({"ports": [port("a", 1)]}, {"ports": [port("a", 2)]}, {"ports": [port("a", 2)]}),
         ({"ports": [port("a", 1)]}, {"ports": [port("a", 2), port("b", 1)]}, {"ports": [port("b", 1), port("a", 2)]}),
         ({"ports": [port("a", 1), port("b", 1)]}, {"ports": [port("b", 1)]}, {"ports": [port("a", 1), port("b", 1)]}),
+        (
+            {"ports": [port("a", 1), port("b", 2)]},
+            {"ports": [port("a", 2)]},
+            {"ports": [port("a", 2), port("b", 2)]},
+        ),
+        (
+            {"ports": [port("a", 53) | {"protocol": "UDP"}]},
+            {"ports": [port("a", 53) | {"protocol": "UDP"}, port("b", 53) | {"protocol": "TCP"}]},
+            {"ports": [port("a", 53) | {"protocol": "UDP"}, port("b", 53) | {"protocol": "TCP"}]},
+        ),
+        (
+            {"ports": [{"containerPort": 53}]},
+            {"ports": [{"containerPort": 53, "protocol": "UDP"}, {"containerPort": 53}]},
+            {"ports": [{"containerPort": 53}, {"containerPort": 53, "protocol": "UDP"}]},
+        ),
+        (
+            {"containers": [{"name": "m"}]},
+            {"containers": [{"name": "m", "image": "i"}, {"name": "m", "args": ["a"]}]},
+            {"containers": [{"name": "m", "image": "i", "args": ["a"]}]},
+        ),
         ({"imagePullSecrets": [{"name": "a"}]}, {"imagePullSecrets": []}, {"imagePullSecrets": []}),
         (
             {"volumeMounts": [{"name": "a", "mountPath": "/m", "readOnly": True}]},
