@@ -4,7 +4,7 @@ kind: Gateway
 metadata:
   name: inference
 spec:
-  gatewayClassName: istio  # any class that supports InferencePool backends
+  gatewayClassName: istio  # with ENABLE_GATEWAY_API_INFERENCE_EXTENSION; or any class that supports InferencePools
   listeners:
     - {name: http, protocol: HTTP, port: 80}
 ---
@@ -51,8 +51,10 @@ spec:
                   httpGet: {path: /health, port: 8000}
                 volumeMounts:
                   - {name: models, mountPath: /models}
+                  - {name: shm, mountPath: /dev/shm}
             volumes:
               - {name: models, emptyDir: {}}
+              - {name: shm, emptyDir: {medium: Memory}}
       - name: decode
         replicas: 1
         workerReplicas: 0
@@ -77,5 +79,7 @@ spec:
                   httpGet: {path: /health, port: 8001}
                 volumeMounts:
                   - {name: models, mountPath: /models}
+                  - {name: shm, mountPath: /dev/shm}
             volumes:
               - {name: models, emptyDir: {}}
+              - {name: shm, emptyDir: {medium: Memory}}

@@ -61,7 +61,7 @@ class Sidecar(ConfigModel):
     resources: dict[Literal["requests", "limits"], dict[str, Quantity]] = {}
     """Its container's resources. A quota may demand them, and so does the Guaranteed class."""
     pool: Name | None = None
-    """The InferencePool whose members it may call. When unset, the one over all of this ModelServing's pods."""
+    """The InferencePool whose members it may call. When unset, one over all of this ModelServing's pods."""
     pool_group: Literal["inference.networking.k8s.io", "inference.networking.x-k8s.io"] = "inference.networking.k8s.io"
     """The API group in which it looks for that pool."""
 

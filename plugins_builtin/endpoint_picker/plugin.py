@@ -8,6 +8,7 @@ from kthena import (
     Check,
     Condition,
     Context,
+    Label,
     Picker,
     Pod,
     PodContext,
@@ -26,6 +27,7 @@ from plugins_builtin.endpoint_picker.pools import (
     ALPHA_POOL,
     POOL,
     POOL_READY,
+    allow_list_name,
     pool,
     pool_condition,
     pool_name,
@@ -128,12 +130,15 @@ class EndpointPicker(Options):
             # While Istio cannot reach the picker, requests go unsplit. That is better than 403 for each.
             if not old.are_behind(workload.revision):
                 yield from workload.destination_rules()
-        pools = [workload.revision for workload in workloads]
-        # Sidecars name the shared pool as the list of pods that they may call, so it must exist even with no picker.
-        if None not in pools and any(sidecar.pool is None for sidecar, _ in sidecars):
-            pools.append(None)
-        for revision in pools:
-            yield from self._pools(ctx, revision)
+        revisions = [workload.revision for workload in workloads]
+        if any(sidecar.pool is None for sidecar, _ in sidecars):
+            # Not only the serving pods, or a request for a pod that has just joined or left could be refused.
+            yield from self._pools(ctx, None, allow_list_name(ctx), {Label.NAME: ctx.model_serving.name})
+            # Older sidecars name the shared pool instead, so it must exist even with no picker.
+            if None not in revisions:
+                revisions.append(None)
+        for revision in revisions:
+            yield from self._pools(ctx, revision, pool_name(ctx, revision), selector(ctx, revision))
 
     @hookimpl
     def simulate_status(self, obj: Object) -> Object | None:
@@ -180,13 +185,13 @@ class EndpointPicker(Options):
         leaving = [revision for revision in running if revision]
         return [*leaving] if is_starting and leaving else [None]
 
-    def _pools(self, ctx: ServingContext, revision: str | None) -> Iterator[Object]:
+    def _pools(self, ctx: ServingContext, revision: str | None, name: str, pods: dict[str, str]) -> Iterator[Object]:
         own = at_revision(ctx, revision)
         port = (options_in(own) or self).target_port(own)
         service, labels = (service_name(ctx, revision), ports(self)["grpc"]), app_labels(ctx, rbac.COMPONENT)
         # With neither CRD installed, return the v1 pool anyway, so that the core reports the missing CRD.
         for kind in served_kinds(ctx) or [POOL]:
-            yield pool(kind, pool_name(ctx, revision), labels, selector(ctx, revision), port, service)
+            yield pool(kind, name, labels, pods, port, service)
 
     @hookimpl
     def check_rollout(self, revision: str, ctx: ServingContext) -> Check:

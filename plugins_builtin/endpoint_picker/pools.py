@@ -14,6 +14,11 @@ def pool_name(ctx: Context, revision: str | None) -> str:
     return backend_name(ctx, revision, "-inference-pool")
 
 
+def allow_list_name(ctx: Context) -> str:
+    """A pool that no route uses. It tells the sidecars which pods they may call."""
+    return backend_name(ctx, None, "-sidecar-pool")
+
+
 def served_kinds(ctx: Context) -> list[Kind]:
     """The preferred one first."""
     return [kind for kind in (POOL, ALPHA_POOL) if ctx.cluster.serves(kind)]

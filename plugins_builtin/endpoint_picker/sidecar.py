@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from kthena import Context, Problem
 from plugins_builtin.endpoint_picker.options import Sidecar
 from plugins_builtin.endpoint_picker.pod import hardened, probe
-from plugins_builtin.endpoint_picker.pools import POOL, pool_name
+from plugins_builtin.endpoint_picker.pools import POOL, allow_list_name, pool_name
 from plugins_builtin.routing.objects import Object
 
 SIDECAR = "llm-d-routing-sidecar"
 _TAG = re.compile(r"sidecar[^/:]*:v?(\d+)\.(\d+)\.\d+[^/]*$")
-# It reads the selector of a v1 pool, and drops the old flags.
+_NEW_FLAGS = (0, 9)
+# The first version that reads the selector of a v1 pool.
 _CURRENT = (0, 10)
 _CONNECTORS = {
     (0, 5): ("nixlv2", "lmcache", "sglang"),
@@ -45,16 +46,17 @@ def connector_problems(sidecar: Sidecar) -> Iterator[Problem]:
 
 
 def sidecar_container(sidecar: Sidecar, ctx: Context) -> Object:
-    namespace, pool = ctx.model_serving.namespace, sidecar.pool or pool_name(ctx, None)
+    namespace, version = ctx.model_serving.namespace, _version(sidecar)
     container = hardened(SIDECAR, sidecar.image)
     flags: dict[str, int | str] = {"port": sidecar.port}
-    if _is_old(sidecar):
+    if _is_old(sidecar) and (version is None or version < _NEW_FLAGS):
         flags |= {"vllm-port": sidecar.engine_port, "connector": sidecar.connector}
-        env = {"INFERENCE_POOL_NAME": pool, "INFERENCE_POOL_NAMESPACE": namespace}
+        env = {"INFERENCE_POOL_NAME": sidecar.pool or pool_name(ctx, None), "INFERENCE_POOL_NAMESPACE": namespace}
         container["env"] = [{"name": name, "value": value} for name, value in env.items()]
     else:
         # An image of unknown version gets the spelling that v0.7 to v0.10 all take.
-        flags["model-server-port" if _version(sidecar) else "vllm-port"] = sidecar.engine_port
+        flags["model-server-port" if version and version >= _CURRENT else "vllm-port"] = sidecar.engine_port
+        pool = sidecar.pool or allow_list_name(ctx)
         flags |= {"kv-connector": sidecar.connector, "inference-pool": f"{namespace}/{pool}"}
     flags |= {"enable-ssrf-protection": "true", "pool-group": sidecar.pool_group, "secure-proxy": "false"}
     return container | {

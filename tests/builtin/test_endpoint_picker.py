@@ -269,7 +269,7 @@ def test_prefill_and_decode_are_labelled_and_only_decode_entry_pods_get_the_side
     assert (decode["metadata"]["name"], sidecar["restartPolicy"]) == ("llm-0-d-0-0", "Always")
     assert " ".join(sidecar["command"]) == (
         "/app/pd-sidecar --port=8000 --model-server-port=8001 --kv-connector=nixlv2 "
-        "--inference-pool=default/llm-inference-pool --enable-ssrf-protection=true "
+        "--inference-pool=default/llm-sidecar-pool --enable-ssrf-protection=true "
         "--pool-group=inference.networking.k8s.io --secure-proxy=false"
     )
     assert sidecar["image"] == "ghcr.io/llm-d/llm-d-router-disagg-sidecar:v0.10.0"
@@ -280,7 +280,7 @@ def test_prefill_and_decode_are_labelled_and_only_decode_entry_pods_get_the_side
     [
         (OLD_SIDECAR, "--vllm-port=8001 --connector=sglang"),
         ("mirror:5000/llm-d-routing-sidecar@sha256:" + "0" * 64, "--vllm-port=8001 --connector=sglang"),
-        ("mirror/llm-d-router-disagg-sidecar:v0.9.0", "--vllm-port=8001 --connector=sglang"),
+        ("mirror/llm-d-router-disagg-sidecar:v0.9.0", "--vllm-port=8001 --kv-connector=sglang"),
         ("mirror/llm-d-routing-sidecar:v0.10.0-rc.1", "--model-server-port=8001 --kv-connector=sglang"),
         ("own/proxy:v0.1.0", "--vllm-port=8001 --kv-connector=sglang"),
     ],
@@ -293,7 +293,17 @@ def test_each_version_of_the_sidecar_gets_flags_that_it_knows(image, flags):
     if "--connector" in flags:
         assert [each["value"] for each in sidecar["env"]] == [SHARED_POOL, "default"]
     else:
-        assert f"--inference-pool=default/{SHARED_POOL}" in sidecar["command"]
+        assert "--inference-pool=default/llm-sidecar-pool" in sidecar["command"]
+
+
+def test_the_sidecar_may_call_a_prefill_pod_that_is_out_of_traffic():
+    bench = Bench()
+    bench.unready = {"llm-0-prefill-0-0"}
+    bench.up(serving(*split_roles(), plugins=[picker()]))
+
+    routed, allowed = (bench.get(POOL, name)["spec"]["selector"] for name in (SHARED_POOL, "llm-sidecar-pool"))
+    assert "llm-0-prefill-0-0" not in bench.selected(routed["matchLabels"])
+    assert "llm-0-prefill-0-0" in bench.selected(allowed["matchLabels"])
 
 
 @pytest.mark.parametrize("sidecar", [{"connector": "mooncake"}, {"connector": "mine", "image": "own/proxy:v0.7.1"}])
@@ -385,7 +395,7 @@ def test_each_revisions_picker_fits_that_revisions_roles():
     def sidecar_objects():
         return [name for _, name in bench.created if "sidecar" in name or name == SHARED_POOL]
 
-    assert (is_split(old), is_split(new), len(sidecar_objects())) == (True, False, 5)
+    assert (is_split(old), is_split(new), len(sidecar_objects())) == (True, False, 7)
     assert "llm-2-server-0-0" in bench.selected(bench.get(SERVICE, "llm-kthena-workload-svc")["spec"]["selector"])
     bench.up(serving(replicas=2, plugins=[picker(), route(), hold(2, 0)]))
     assert sidecar_objects() == []

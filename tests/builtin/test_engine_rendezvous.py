@@ -172,7 +172,8 @@ def test_it_works_with_gpu_shaping_in_either_order():
 def shaped_by(chain, shape):
     """The role's engine containers, or `None` if it is refused. It calls the hooks alone, to afford many cases."""
     pods = [
-        copy.deepcopy(shape["workerTemplate" if n else "entryTemplate"]) for n in range(shape["workerReplicas"] + 1)
+        copy.deepcopy(shape["workerTemplate" if n else "entryTemplate"]) | {"metadata": {"labels": {}}}
+        for n in range(shape["workerReplicas"] + 1)
     ]
     try:
         for (index, pod), link in itertools.product(enumerate(pods), chain):

@@ -13,6 +13,7 @@ from kthena.plugins.operator_settings import OperatorChoices
 from kthena.plugins.registry import Registry
 from kthena.sandbox.stub_crds import stand_in_crds
 from kthena.testing import check_contract, render
+from plugins_builtin.endpoint_picker.istio import DESTINATION_RULE
 from plugins_builtin.endpoint_picker.rbac import CLUSTER_BINDING, ROLE, ROLE_BINDING
 from plugins_builtin.endpoint_picker.workload import LEASE
 from tests.builtin.serving_bench import (
@@ -49,6 +50,7 @@ KINDS = (
     LEASE,
     DEPLOYMENT,
     SERVICE,
+    DESTINATION_RULE,
     POOL,
     ALPHA_POOL,
     HTTP_ROUTE,
