@@ -50,8 +50,8 @@ class PoolReference(ConfigModel):
 class Sidecar(ConfigModel):
     """The proxy in front of each decode engine, which calls the prefill pod that the picker chose."""
 
-    image: str = "ghcr.io/llm-d/llm-d-routing-sidecar:v0.7.1"
-    """Its image."""
+    image: str = "ghcr.io/llm-d/llm-d-router-disagg-sidecar:v0.10.0"
+    """Its image. The tag decides which flags it gets."""
     port: Port = DEFAULT_PORT
     """Where it listens. Prefill engines listen on the same port."""
     engine_port: Port = 8001
@@ -61,7 +61,7 @@ class Sidecar(ConfigModel):
     resources: dict[Literal["requests", "limits"], dict[str, Quantity]] = {}
     """Its container's resources. A quota may demand them, and so does the Guaranteed class."""
     pool: Name | None = None
-    """The InferencePool whose members it may call. When unset, the one over all of this ModelServing's pods."""
+    """The InferencePool whose members it may call. When unset, one over all of this ModelServing's pods."""
     pool_group: Literal["inference.networking.k8s.io", "inference.networking.x-k8s.io"] = "inference.networking.k8s.io"
     """The API group in which it looks for that pool."""
 

@@ -14,6 +14,11 @@ def pool_name(ctx: Context, revision: str | None) -> str:
     return backend_name(ctx, revision, "-inference-pool")
 
 
+def allow_list_name(ctx: Context) -> str:
+    """A pool that no route uses. It tells the sidecars which pods they may call."""
+    return backend_name(ctx, None, "-sidecar-pool")
+
+
 def served_kinds(ctx: Context) -> list[Kind]:
     """The preferred one first."""
     return [kind for kind in (POOL, ALPHA_POOL) if ctx.cluster.serves(kind)]
@@ -22,7 +27,7 @@ def served_kinds(ctx: Context) -> list[Kind]:
 def pool(
     kind: Kind, name: str, labels: dict[str, str], selector: dict[str, str], port: int, picker: tuple[str, int]
 ) -> Object:
-    # A picker restarts for every edit, and requests should not fail meanwhile.
+    # Where the gateway honours it, requests do not fail while the picker is down.
     reference = {"group": "", "kind": "Service", "name": picker[0], "failureMode": "FailOpen"}
     if kind == ALPHA_POOL:
         spec = {"selector": selector, "targetPortNumber": port, "extensionRef": reference | {"portNumber": picker[1]}}
