@@ -1,8 +1,9 @@
 """What hooks take and return."""
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 Pod: TypeAlias = dict[str, Any]
@@ -46,11 +47,16 @@ class Condition:
     message: str = ""
     parent: Parent | None = None
     """The condition that it rolls up into. With none it only informs."""
+    grace_seconds: float = field(default=0, kw_only=True)
+    """If the status shows it as True, it stays so for this long, with the new reason and message. For a short wait
+    that is expected. The time counts from the first of an unbroken run of such answers."""
 
     def __post_init__(self) -> None:
         if not CONDITION_NAME.fullmatch(self.type):
             raise ValueError(f"a condition's type must be one CamelCase word, not {self.type!r}")
         if not isinstance(self.status, bool | None):
             raise TypeError(f"a condition's status must be True, False or None, not {self.status!r}")
+        if not isinstance(self.grace_seconds, int | float) or not 0 <= self.grace_seconds < math.inf:
+            raise ValueError(f"a condition's grace_seconds must be a number from 0 up, not {self.grace_seconds!r}")
         if self.parent not in (None, *get_args(Parent)):
             raise ValueError(f"a condition's parent must be one of {', '.join(get_args(Parent))}, not {self.parent!r}")

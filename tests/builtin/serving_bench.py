@@ -35,6 +35,13 @@ class Hold(Plugin):
         return Step(counts=dict(zip(rollout.revisions, self.counts, strict=False)), keep=rollout.revisions)
 
 
+class FirstWorkerServes(Plugin):
+    @hookimpl
+    def on_pod_create(self, pod, ctx):
+        if ctx.worker_index == 1:
+            pod["metadata"]["labels"][Label.TAKES_REQUESTS] = "true"
+
+
 def route(**config):
     return plugin("gateway-route", **{"gateways": [{"name": "gw"}], **config})
 
@@ -92,7 +99,8 @@ class Bench(Simulator):
 
     def __init__(self, settings=None, plugins=None):
         choices = {name: OperatorChoices.model_validate(each) for name, each in (settings or {}).items()}
-        super().__init__(Registry({"hold": Hold, **(plugins or {})}, choices=choices), now=1_800_000_000)
+        helpers = {"hold": Hold, "first-worker-serves": FirstWorkerServes}
+        super().__init__(Registry(helpers | (plugins or {}), choices=choices), now=1_800_000_000)
         self.unready = set()
 
     def up(self, manifest, objects=(), absent=()):
@@ -120,7 +128,11 @@ class Bench(Simulator):
     def rest(self):
         """Settles, but lets no time pass."""
         for made in self.plans():
-            if not made.writes and all(pod.ready != (pod.name in self.unready) for pod in self.world.pods()):
+            if (
+                not made.writes
+                and not made.effects.calls
+                and all(pod.ready != (pod.name in self.unready) for pod in self.world.pods())
+            ):
                 break
 
     def report(self, kind, name, status):

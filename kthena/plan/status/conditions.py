@@ -5,13 +5,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from kthena.k8s.objects import Object
-from kthena.k8s.times import format_time
+from kthena.k8s.times import format_time, parse_time
+from kthena.plan.actions import Effects
 from kthena.plugins.results import Condition, Parent
 from kthena.state.pods import Trouble
 
 # Enough to see a pattern, and little enough that a status stays readable with thousands of pods in trouble.
 MAX_LISTED = 5
 _MAX_MESSAGE = 4000
+# The message carries the start of a grace: users see it there, and it outlasts a restart of the controller.
+_SINCE = re.compile(r"\(since ([-0-9T:]+Z)\)")
 _STATUS = {True: "True", False: "False", None: "Unknown"}
 
 
@@ -37,6 +40,22 @@ def by_type(conditions: Sequence[Condition]) -> list[Condition]:
         messages = dict.fromkeys(str(each.message) for each in same if each.status is worst.status and each.message)
         folded.append(replace(worst, message="; ".join(messages)))
     return folded
+
+
+def with_grace(condition: Condition, old: Sequence[Object], effects: Effects) -> Condition:
+    """Keeps a condition True while its `grace_seconds` last, if the old status has it so."""
+    if condition.status or not condition.grace_seconds:
+        return condition
+    shown = next((entry for entry in old if entry.get("type") == condition.type), {})
+    if shown.get("status") != "True":
+        return condition
+    mark = _SINCE.search(shown.get("message") or "")
+    since = parse_time(mark[1] if mark else None) or effects.now
+    if not effects.waits_until(since + condition.grace_seconds):
+        return condition
+    return replace(
+        condition, status=True, message=f"{str(condition.message)[: _MAX_MESSAGE // 2]} (since {format_time(since)})"
+    )
 
 
 def summarise(name: str, troubles: Sequence[Trouble], parent: Parent | None = None, reason: str = "Ready") -> Condition:

@@ -10,7 +10,7 @@ from kthena.plan.context import PlanContext
 from kthena.plan.plugin_view import serving_context
 from kthena.plan.rollout.steering import Course
 from kthena.plan.rollout.strategy import Strategy
-from kthena.plan.status.conditions import by_type
+from kthena.plan.status.conditions import by_type, with_grace
 from kthena.plan.units import Fleet, Group
 from kthena.plugins.results import Condition
 
@@ -58,7 +58,8 @@ def plugin_conditions(ctx: PlanContext, groups: Fleet[Group], course: Course, ef
         effects.hook_failed(*errors)
         conditions += found
         conditions += [Condition("PluginsReporting", None, "PluginFailed", str(each), "Ready") for each in errors]
-    return by_type(conditions)
+    old = ctx.old_status.get("conditions") or ()
+    return by_type([with_grace(condition, old, effects) for condition in conditions])
 
 
 @dataclass(frozen=True, eq=False)
