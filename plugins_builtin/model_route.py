@@ -13,6 +13,7 @@ from kthena import (
     Label,
     Live,
     Problem,
+    Route,
     ServingContext,
     hookimpl,
     percentages,
@@ -51,6 +52,7 @@ class TrafficPolicy(ConfigModel):
     timeout: Duration | None = None
     """How long the router waits for an answer to start, such as `30s`."""
     retry: Retry | None = None
+    """Written to the ModelServers, though upstream's router does not read it."""
 
 
 class ModelRoute(SplitsRoles):
@@ -75,7 +77,7 @@ class ModelRoute(SplitsRoles):
     kv_connector: Live[Literal["http", "lmcache", "nixl", "mooncake"] | None] = None
     """How prefill hands its KV cache to decode. The router's default when unset."""
     traffic_policy: Live[TrafficPolicy | None] = None
-    """The router's timeout and retries."""
+    """The router's timeout."""
     prefill_role: Live[str] = "prefill"
     """The role that prefills. Requests are split only when both roles exist."""
     decode_role: Live[str] = "decode"
@@ -92,7 +94,14 @@ class ModelRoute(SplitsRoles):
     def serving_companions(self, ctx: ServingContext) -> Iterator[Object]:
         for revision in self._backends(ctx):
             yield self._server(ctx, revision)
+        yield from self._unrouted_servers(ctx)
         yield self._route(ctx)
+
+    @hookimpl
+    def describe_route(self, ctx: Context) -> Route | None:
+        """The router picks pods itself. A picker would take this route's port, and wait for it to use its backends."""
+        has_picker = any(hasattr(plugin, "describe_picker") for plugin in ctx.plugins.values())
+        return None if has_picker else Route(port=self.port)
 
     @hookimpl
     def drain_traffic(self, ctx: ServingContext) -> Drain:
@@ -120,13 +129,30 @@ class ModelRoute(SplitsRoles):
         # A group that rolls by role has pods of two revisions, so there is nothing to tell apart.
         return [None, *(() if ctx.model_serving.spec.rolls_by_role else live_revisions(ctx))]
 
+    def _unrouted_servers(self, ctx: ServingContext) -> Iterator[Object]:
+        """The router ignores a change to a pod that no ModelServer selects, and would go on sending it requests.
+
+        These select the pods that can serve, whether they do or not. Other workers are left out, since the router
+        asks every selected pod for its metrics.
+        """
+        pods = {key: value for key, value in selector(ctx, None).items() if key != Label.SERVING}
+        marks = {"entries": Label.ENTRY}
+        specs = (each.model_serving.spec for each in (ctx, *ctx.revisions.values()))
+        if any(role.worker_replicas for spec in specs for role in spec.template.roles):
+            marks["workers"] = Label.TAKES_REQUESTS
+        for suffix, label in marks.items():
+            name = backend_name(ctx, None, f"-model-server-{suffix}")
+            spec = self._server_spec({"matchLabels": pods | {label: "true"}})
+            yield manifest(MODEL_SERVER, name, app_labels(ctx, _COMPONENT), spec=spec)
+
+    def _server_spec(self, workload: Object) -> Object:
+        port = {"port": self.port, "protocol": "http"}
+        return {"inferenceEngine": self.inference_engine, "workloadPort": port, "workloadSelector": workload}
+
     def _server(self, ctx: ServingContext, revision: str | None) -> Object:
         workload: Object = {"matchLabels": selector(ctx, revision)}
-        spec: Object = {
-            "inferenceEngine": self.inference_engine,
+        spec = self._server_spec(workload) | {
             "model": self.served_model_name,
-            "workloadPort": {"port": self.port, "protocol": "http"},
-            "workloadSelector": workload,
             "trafficPolicy": self.traffic_policy and self.traffic_policy.model_dump(by_alias=True),
         }
         if pairing := self._pairing(ctx, revision):

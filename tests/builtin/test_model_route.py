@@ -2,9 +2,9 @@
 
 import pytest
 
-from kthena import Label
+from kthena import Label, Plugin, Route, hookimpl
 from kthena.testing import Rejected, check_contract, render
-from tests.builtin.serving_bench import MODEL_ROUTE, MODEL_SERVER, Bench, hold, message, split_roles, verdict
+from tests.builtin.serving_bench import MODEL_ROUTE, MODEL_SERVER, Bench, hold, message, picker, split_roles, verdict
 from tests.support.specs import BY_ROLE, plugin, role, serving, template
 
 SHARED = "llm-model-server"
@@ -92,7 +92,7 @@ def test_weights_follow_a_rollout_and_never_point_at_a_revision_with_no_serving_
         shares.append(now.get(server(old), 0))
 
     assert shares == sorted(shares, reverse=True) and {100, *stages, 0} <= set(shares)
-    assert bench.names(MODEL_SERVER) == sorted([SHARED, server(bench.revision)])
+    assert bench.names(MODEL_SERVER) == sorted([SHARED, f"{SHARED}-entries", server(bench.revision)])
 
 
 def test_each_revision_pairs_its_own_roles_by_group():
@@ -141,3 +141,39 @@ def test_a_missing_crd_is_named(kind):
 def test_bad_config_is_refused_with_its_place(config, error):
     with pytest.raises(Rejected, match=error):
         render(serving(*split_roles(), plugins=[model_route(**config)]))
+
+
+def test_a_pod_that_has_left_traffic_is_still_selected_but_only_by_a_server_outside_the_route():
+    """Upstream's router ignores the change otherwise, and keeps the pod in its old ModelServers."""
+
+    def version(replicas):
+        return serving(role(workers=2), replicas=replicas, plugins=[model_route(), plugin("first-worker-serves")])
+
+    def selected(names):
+        specs = (bench.get(MODEL_SERVER, name)["spec"] for name in names)
+        return sorted(pod for spec in specs for pod in bench.selected(spec["workloadSelector"]["matchLabels"]))
+
+    bench = Bench().up(version(2))
+    before = selected(weights(bench))
+    assert before == [f"llm-{group}-server-0-{pod}" for group in (0, 1) for pod in (0, 1)]
+
+    bench.apply(version(1))
+    bench.rest()
+
+    assert selected(weights(bench)) == selected([SHARED]) == before[:2]
+    assert selected(set(bench.names(MODEL_SERVER)) - {SHARED, *weights(bench)}) == before
+
+
+def test_other_plugins_learn_the_port_but_a_picker_is_not_bound_by_it():
+    seen = []
+
+    class Curious(Plugin):
+        @hookimpl
+        def status_conditions(self, ctx):
+            seen.append(ctx.routes())
+
+    render(serving(plugins=[model_route(port=9000), plugin("curious")]), {"curious": Curious})
+    assert seen[-1] == (Route(port=9000, plugin="model-route"),)
+
+    made = render(serving(*split_roles(), plugins=[model_route(port=8001), picker()]))
+    assert verdict(made, "InferencePoolReady")[0] == "True"
