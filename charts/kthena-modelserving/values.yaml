@@ -25,6 +25,7 @@ rules:
     - list
     - watch
     resourceNames:
+    - endpointslices.discovery.k8s.io
     - gateways.gateway.networking.k8s.io
     - httproutes.gateway.networking.k8s.io
     - inferencepools.inference.networking.k8s.io

@@ -1,15 +1,17 @@
 """Where the route sends requests now, and in what shares."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from kthena import SERVICE, Context, Kind, Picker, ServingContext, percentages
-from plugins_builtin.gateway_route.health import refuses_backend_kind
-from plugins_builtin.routing.backends import serving_groups
-from plugins_builtin.routing.kinds import HTTP_ROUTE
+from plugins_builtin.gateway_route.health import awaited_uptake, refuses_backend_kind
+from plugins_builtin.routing.backends import MAX_BACKENDS, serving_groups
+from plugins_builtin.routing.kinds import ENDPOINT_SLICE, HTTP_ROUTE
 from plugins_builtin.routing.names import backend_name
-from plugins_builtin.routing.objects import PREFIX, Object, annotation
+from plugins_builtin.routing.objects import PREFIX, Object, annotate, annotation
 
 POOL_VERSION = PREFIX + "pool-version"
+FORMER_BACKENDS = PREFIX + "former-backends"
+_SERVICE_NAME = "kubernetes.io/service-name"
 Shares = dict[str | None, int]
 """Weights by revision. `None` is the backend over all of them."""
 
@@ -20,7 +22,24 @@ def route_name(ctx: Context) -> str:
 
 def routed_names(ctx: Context) -> set[str]:
     """The backends that the HTTPRoute in the cluster refers to."""
-    rules = (ctx.cluster.get(HTTP_ROUTE, route_name(ctx)) or {}).get("spec", {}).get("rules", ())
+    return _names_in(ctx.cluster.get(HTTP_ROUTE, route_name(ctx)) or {})
+
+
+def names_in_use(ctx: Context) -> set[str]:
+    """The routed backends, and those that a gateway may still send to because it has an older form of the route."""
+    live = ctx.cluster.get(HTTP_ROUTE, route_name(ctx))
+    return _names_in(live or {}) | set((annotation(live, FORMER_BACKENDS) or "").split())
+
+
+def note_former_backends(ctx: Context, wanted: Object) -> None:
+    """Keeps the backends that `wanted` drops in use, until the gateways have taken it up."""
+    if awaited_uptake(ctx, wanted) and (former := sorted(names_in_use(ctx) - _names_in(wanted))):
+        # A gateway that stays silent through many rollouts must not make the list grow for ever.
+        annotate(wanted, FORMER_BACKENDS, " ".join(former[: 2 * MAX_BACKENDS]))
+
+
+def _names_in(route: Object) -> set[str]:
+    rules = route.get("spec", {}).get("rules", ())
     return {backend["name"] for rule in rules for backend in rule.get("backendRefs", ())}
 
 
@@ -29,29 +48,58 @@ def service_name(ctx: ServingContext, revision: str | None) -> str:
 
 
 def service_shares(ctx: ServingContext) -> Shares:
-    counts = serving_groups(ctx) if ctx.steered else {}
-    # Until every revision's Service exists, or when no group serves, use the shared Service. It reaches any pod that
-    # still serves, and with none the gateway answers 503, where a rule with no backend would give 500.
-    if counts and all(ctx.cluster.get(SERVICE, service_name(ctx, revision)) for revision in counts):
-        return percentages(counts)
-    return {None: 100}
+    names = {revision: service_name(ctx, revision) for revision in serving_groups(ctx)} if ctx.steered else {}
+    services = {revision: name for revision, name in names.items() if ctx.cluster.get(SERVICE, name)}
+    # The shared Service reaches any pod that still serves. With none the gateway answers 503, where a rule with no
+    # backend would give 500.
+    return _by_revision(ctx, services, lambda revision: _has_endpoint(ctx, services[revision])) or {None: 100}
 
 
-def pool_shares(ctx: ServingContext, picker: Picker, kind: Kind) -> Shares:
+def _has_endpoint(ctx: Context, service: str) -> bool:
+    """A gateway finds pods in EndpointSlices, which lag behind the labels, and answers 503 for a Service with none."""
+    slices = ctx.cluster.list(ENDPOINT_SLICE)
+    own = (each for each in slices if each["metadata"].get("labels", {}).get(_SERVICE_NAME) == service)
+    endpoints = (endpoint for each in own for endpoint in each.get("endpoints") or ())
+    # Even an empty Service has a slice. So if no Service has one, nothing makes them here, as in the offline commands.
+    return not slices or any(each.get("conditions", {}).get("ready") is not False for each in endpoints)
+
+
+def pool_shares(ctx: ServingContext, picker: Picker, kind: Kind, *, weighted: bool) -> Shares:
     """Empty while no pool can serve."""
     pools = {key: name for key, name in picker.backends.items() if picker.external or ctx.cluster.get(kind, name)}
+    shared: Shares = {None: 100} if None in pools else {}
+    if weighted:
+        return _by_revision(ctx, pools, lambda revision: revision not in picker.unavailable) or shared
+    # Until the picker offers the shared pool, those that are in the route stay there.
+    return shared or _by_revision(ctx, pools, lambda _: False)
+
+
+def _by_revision(
+    ctx: ServingContext, names: Mapping[str | None, str], is_ready: Callable[[str | None], bool]
+) -> Shares:
+    """The weights of the serving revisions whose backends have joined the route, or can."""
     routed, counts = routed_names(ctx), serving_groups(ctx)
-    # Keep a routed pool while its picker restarts: the gateway then picks, and the others could not take its load.
+    # A routed backend stays, as while its picker restarts: the others could not take its load.
     joined: Shares = {
         revision: count
         for revision, count in counts.items()
-        if revision in pools and (pools[revision] in routed or revision not in picker.unavailable)
+        if revision in names and (names[revision] in routed or is_ready(revision))
     }
-    is_split = any(picker.backends.get(revision) in routed for revision in counts)
-    # Split the route by revision only once every pool is ready, or the first to be ready would get all the traffic.
-    if joined and (is_split or len(joined) == len(counts)):
-        return percentages(joined)
-    return {None: 100} if None in pools else {}
+    is_split = any(names.get(revision) in routed for revision in counts)
+    # Split the route only once every backend is ready, or the first to be ready would get all the traffic.
+    return percentages(joined) if joined and (is_split or len(joined) == len(counts)) else {}
+
+
+def awaited_revision(ctx: ServingContext, picker: Picker | None, wanted: Object) -> str | None:
+    """Names a serving revision that `wanted` leaves out, since its backend is not ready."""
+    routed, serving = _names_in(wanted), serving_groups(ctx)
+    if picker is None:
+        names = {revision: service_name(ctx, revision) for revision in serving if ctx.steered}
+    elif picker.kinds and picker.backends.get(None) not in routed:
+        names = {revision: picker.backends.get(revision) or picker.backends.get(None, "") for revision in serving}
+    else:
+        names = {}
+    return next((f"revision {each} to join the route" for each, name in names.items() if name not in routed), None)
 
 
 def pool_kind(ctx: ServingContext, offered: Sequence[Kind]) -> tuple[Kind | None, str | None]:

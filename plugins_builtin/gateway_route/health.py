@@ -1,6 +1,7 @@
 """What gateways say about themselves and about the route."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from kthena import Condition, Context
 from plugins_builtin.routing.conditions import entry_of, is_stale, missing_crd, not_ready, objection, ready
@@ -10,6 +11,9 @@ from plugins_builtin.routing.objects import Object
 
 GATEWAYS_READY = "GatewaysReady"
 ROUTES_READY = "HTTPRoutesReady"
+_VERDICTS = ("Accepted", "ResolvedRefs")
+# As long as a drain waits for a gateway.
+_UPTAKE_SECONDS = 30
 
 
 def gateways_condition(ctx: Context, parents: Sequence[ParentReference]) -> Condition:
@@ -36,7 +40,25 @@ def route_condition(ctx: Context, wanted: Object) -> Condition:
         why: str | None = f"it is being {'updated' if live else 'created'}"
     else:
         why = next(_objections(ctx, live), None)
-    return not_ready(ROUTES_READY, "HTTPRoutesNotReady", f"HTTPRoute {name}: {why}") if why else ready(ROUTES_READY)
+    if why is None:
+        return ready(ROUTES_READY)
+    condition = not_ready(ROUTES_READY, "HTTPRoutesNotReady", f"HTTPRoute {name}: {why}")
+    is_expected = live and _front(ctx, live) == _front(ctx, wanted) and _was_accepted(ctx, live)
+    return replace(condition, grace_seconds=_UPTAKE_SECONDS) if is_expected else condition
+
+
+def _front(ctx: Context, route: Object) -> object:
+    """Where clients find the route. After a change to this, the gateway's older form of it is of no use to them."""
+    spec = route["spec"]
+    parents = [identity(ctx, parent) for parent in spec.get("parentRefs", ())]
+    return parents, spec.get("hostnames"), [rule.get("matches") for rule in spec.get("rules", ())[-1:]]
+
+
+def _was_accepted(ctx: Context, route: Object) -> bool:
+    """Every parent has accepted the route and its backends, at whatever generation."""
+    by_parent = [_verdicts(ctx, route, parent) for parent in route["spec"].get("parentRefs", ())]
+    found = (entry_of(entry, each) for entries in by_parent for entry in entries for each in _VERDICTS)
+    return all(by_parent) and all(each and each.get("status") == "True" for each in found)
 
 
 def _objections(ctx: Context, route: Object) -> Iterator[str]:
@@ -45,7 +67,7 @@ def _objections(ctx: Context, route: Object) -> Iterator[str]:
         if not verdicts:
             yield f"{parent['name']} has not accepted it yet"
         for entry in verdicts:
-            for condition_type in ("Accepted", "ResolvedRefs"):
+            for condition_type in _VERDICTS:
                 if why := objection(entry, condition_type, route):
                     yield f"at {parent['name']}, {why}"
 
@@ -60,6 +82,18 @@ def awaited_uptake(ctx: Context, wanted: Object) -> str | None:
         if is_stale(acceptance, live) or not ctx.cluster.is_applied(wanted):
             return f"{parent} to accept the change to HTTPRoute {name}"
     return None
+
+
+def is_in_use(ctx: Context, name: str) -> bool:
+    live = ctx.cluster.get(HTTP_ROUTE, name)
+    return live is not None and any(_acceptances(ctx, live))
+
+
+def controllers(ctx: Context, name: str) -> set[str]:
+    """The `controllerName` of each parent's GatewayClass, from the route's status, which needs no further rights."""
+    live = ctx.cluster.get(HTTP_ROUTE, name) or {"spec": {}}
+    parents = live["spec"].get("parentRefs", ())
+    return {entry.get("controllerName", "") for parent in parents for entry in _verdicts(ctx, live, parent)}
 
 
 def _acceptances(ctx: Context, route: Object) -> Iterator[tuple[str, Object]]:

@@ -1,7 +1,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from itertools import combinations
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -25,11 +25,13 @@ from plugins_builtin.gateway_route.backends import backend, route_name, service_
 from plugins_builtin.routing.backends import at_revision, live_revisions, scope_problems, selector
 from plugins_builtin.routing.conditions import stopped
 from plugins_builtin.routing.config import DEFAULT_DRAIN_SECONDS, DEFAULT_PORT, DNS_NAME, ParentReference, Port, Seconds
-from plugins_builtin.routing.kinds import GATEWAY, HTTP_ROUTE
+from plugins_builtin.routing.kinds import ENDPOINT_SLICE, GATEWAY, HTTP_ROUTE
 from plugins_builtin.routing.objects import Object, annotate, app_labels, manifest
 
 # The picker reads the model and the prompt from the body, and understands only these.
 _PICKED_PATHS = ("/v1/completions", "/v1/chat/completions", "/v1/responses")
+# Of several pools in one rule, Istio asks only the last one's picker, and Envoy AI Gateway gives an error.
+_ONE_POOL_ONLY = frozenset({"istio.io/gateway-controller", "gateway.envoyproxy.io/gatewayclass-controller"})
 _COMPONENT = "router"
 # The Gateway API's 1024, less room for the paths above.
 _MAX_PREFIX = 1000
@@ -53,6 +55,7 @@ class GatewayRoute(Plugin):
     """Routes requests from Gateways to the ModelServing: through its picker if it has one, else through a Service."""
 
     reads = (GATEWAY,)
+    derived = (ENDPOINT_SLICE,)
     writes = (HTTP_ROUTE, SERVICE)
     replaceable = (SERVICE,)
     routes_traffic = True
@@ -68,6 +71,8 @@ class GatewayRoute(Plugin):
     """The entry pods' port. When unset, the picker's, else 8000."""
     drain_seconds: Live[Seconds] = DEFAULT_DRAIN_SECONDS
     """How long a pod keeps running after it has left traffic, before a planned stop."""
+    pools: Live[Literal["auto", "weighted", "shared"]] = "auto"
+    """When steered, a pool for each revision or one over all. `auto` shares where a gateway cannot weigh pools."""
 
     class Settings(ConfigModel):
         default_gateways: list[ParentReference] = []
@@ -82,6 +87,8 @@ class GatewayRoute(Plugin):
         yield from scope_problems(ctx)
         if not self._parents:
             yield Problem("config.gateways", "is required, since the operator has set no defaultGateways")
+        if self.port and (picker := ctx.picker()) and picker.port != self.port:
+            yield Problem("config.port", f"is {self.port}, but the picker's is {picker.port}; they must be the same")
         identities = [health.identity(ctx, parent.to_json()) for parent in self.gateways]
         for (_, one), (index, other) in combinations(enumerate(identities), 2):
             if one[:4] == other[:4] and (one[4] == other[4] or None in (one[4], other[4])):
@@ -91,17 +98,26 @@ class GatewayRoute(Plugin):
     def serving_companions(self, ctx: ServingContext) -> Iterator[Object]:
         picker = ctx.picker()
         by_revision = ctx.steered and picker is None
-        for revision in (None, *(live_revisions(ctx) if by_revision else ())):
-            yield self._service(ctx, revision, self._port(picker))
+        in_use = backends.names_in_use(ctx)
+        for revision in (None, *live_revisions(ctx)):
+            if revision is None or by_revision or service_name(ctx, revision) in in_use:
+                yield self._service(ctx, revision, self._port(picker))
         yield self._route(ctx, picker)
 
     @hookimpl
     def describe_route(self, ctx: Context) -> Route:
-        return Route(port=self.port, backends=backends.routed_names(ctx) if isinstance(ctx, ServingContext) else ())
+        if not isinstance(ctx, ServingContext):
+            return Route(port=self.port, by_revision=self.pools != "shared")
+        return Route(port=self.port, backends=backends.names_in_use(ctx), by_revision=self._weighs_pools(ctx))
 
     @hookimpl
     def drain_traffic(self, ctx: ServingContext) -> Drain:
-        return Drain(seconds=self.drain_seconds, waiting=health.awaited_uptake(ctx, self._route(ctx, ctx.picker())))
+        if not health.is_in_use(ctx, route_name(ctx)):
+            return Drain(seconds=self.drain_seconds)
+        picker = ctx.picker()
+        wanted = self._route(ctx, picker)
+        waiting = backends.awaited_revision(ctx, picker, wanted) or health.awaited_uptake(ctx, wanted)
+        return Drain(seconds=self.drain_seconds, waiting=waiting)
 
     @hookimpl
     def status_conditions(self, ctx: ServingContext) -> Iterator[Condition]:
@@ -110,6 +126,11 @@ class GatewayRoute(Plugin):
         elif self._parents:
             yield health.gateways_condition(ctx, self._parents)
             yield health.route_condition(ctx, self._route(ctx, ctx.picker()))
+
+    def _weighs_pools(self, ctx: ServingContext) -> bool:
+        if self.pools == "auto":
+            return _ONE_POOL_ONLY.isdisjoint(health.controllers(ctx, route_name(ctx)))
+        return self.pools == "weighted"
 
     def _port(self, picker: Picker | None) -> int:
         return picker.port if picker else self.port or DEFAULT_PORT
@@ -129,7 +150,7 @@ class GatewayRoute(Plugin):
         if picker and kind:
             pools = [
                 backend(kind, picker.backends[each], port, share)
-                for each, share in backends.pool_shares(ctx, picker, kind).items()
+                for each, share in backends.pool_shares(ctx, picker, kind, weighted=self._weighs_pools(ctx)).items()
             ]
             rules[:0] = [_rule(prefix, path, pools) for path in _PICKED_PATHS if pools]
         spec: Object = {"parentRefs": [parent.to_json() for parent in self._parents], "rules": rules}
@@ -138,7 +159,8 @@ class GatewayRoute(Plugin):
         route = manifest(HTTP_ROUTE, route_name(ctx), app_labels(ctx, _COMPONENT), spec=spec)
         if version:
             annotate(route, backends.POOL_VERSION, version)
-        return stamp(route)
+        backends.note_former_backends(ctx, stamp(route))
+        return route
 
 
 def _unpicked_role(ctx: ServingContext) -> str | None:

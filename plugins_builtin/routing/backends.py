@@ -1,6 +1,6 @@
 """Which pods get requests.
 
-A *backend* is a set of serving entry pods: those of one revision, or of all of them when its revision is `None`.
+A *backend* is a set of pods with the serving label: those of one revision, or of all when its revision is `None`.
 """
 
 from collections import Counter
@@ -27,7 +27,7 @@ def scope_problems(ctx: Context) -> Iterator[Problem]:
     if len(set(ctx.scope.roles)) > 1 and not all(map(ctx.scope.covers, roles)):
         yield Problem("scope.roles", "must name one role or all of them, since a backend's selector has no 'or'")
     if ctx.scope.target == "Worker":
-        yield Problem("scope.target", "cannot be Worker, since only entry pods get requests")
+        yield Problem("scope.target", "cannot be Worker, since entry pods always get requests")
 
 
 def live_revisions(ctx: ServingContext) -> list[str]:

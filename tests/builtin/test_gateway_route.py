@@ -92,6 +92,13 @@ def test_with_a_picker_the_inference_paths_go_to_the_pool_and_the_rest_to_decode
     assert bench.selected(bench.get(SERVICE, SHARED_SERVICE)["spec"]["selector"]) == ["llm-0-decode-0-0"]
 
 
+def test_the_services_reach_the_workers_that_take_requests():
+    bench = Bench().up(serving(role(workers=2), plugins=[route(), plugin("first-worker-serves"), hold(1)]))
+
+    for name in (SHARED_SERVICE, service(bench.revision)):
+        assert bench.selected(bench.get(SERVICE, name)["spec"]["selector"]) == ["llm-0-server-0-0", "llm-0-server-0-1"]
+
+
 def test_a_scope_of_one_role_sends_requests_only_to_that_role():
     bench = Bench().up(serving(role("router"), *split_roles(), plugins=[route() | {"scope": {"roles": ["router"]}}]))
 
@@ -347,6 +354,47 @@ def test_the_status_of_the_route_as_it_was_does_not_vouch_for_an_edit():
     bench.apply(serving(plugins=[route(pathPrefix="/new")]), StaticSource([programmed_gateway()]))
 
     assert {verdict(bench, "Ready") for _ in bench.plans()} == {("False", "HTTPRoutesNotReady")}
+
+
+def reweighed():
+    """A route that the gateway had accepted, just after its weights changed. Gives each `Ready` since then, too."""
+    bench = Bench().up(version("app:v1", route(), hold(3)), [programmed_gateway()])
+    bench.accept_route()
+    bench.apply(version("app:v2", route(), hold(1, 3)), StaticSource([programmed_gateway()]))
+    seen = set()
+    for _ in bench.plans():
+        seen.add(verdict(bench, "Ready")[0])
+        if "generation" in message(bench, "HTTPRoutesReady"):
+            return bench, seen
+    raise AssertionError("the weights did not change")
+
+
+def test_ready_stays_true_while_the_gateway_takes_up_new_weights():
+    bench, seen = reweighed()
+    assert (seen, len(bench.weights())) == ({"True"}, 2)
+
+    bench.accept_route()
+
+    assert verdict(bench, "HTTPRoutesReady") == verdict(bench, "Ready") == ("True", "Ready")
+
+
+def test_a_long_silence_about_new_weights_turns_ready_false():
+    bench, _ = reweighed()
+    start = bench.now
+
+    bench.settle()
+
+    assert (bench.now - start, verdict(bench, "Ready")) == (30, ("False", "HTTPRoutesNotReady"))
+
+
+@pytest.mark.parametrize("refused", ["Accepted", "ResolvedRefs"])
+def test_a_refusal_of_new_weights_turns_ready_false_at_once(refused):
+    bench, _ = reweighed()
+    conditions = [entry(each, str(each != refused)) for each in ("Accepted", "ResolvedRefs")]
+
+    bench.report(HTTP_ROUTE, ROUTE, {"parents": [parent(*conditions)]})
+
+    assert verdict(bench, "Ready") == ("False", "HTTPRoutesNotReady")
 
 
 @pytest.mark.parametrize(("kind", "condition"), [(GATEWAY, "GatewaysReady"), (HTTP_ROUTE, "HTTPRoutesReady")])

@@ -2,9 +2,23 @@
 
 import pytest
 
-from kthena import Label
+from kthena import SERVICE, Label
+from kthena.plugins.cluster import StaticSource
 from kthena.testing import Rejected, render
-from tests.builtin.serving_bench import HTTP_ROUTE, MODEL_ROUTE, ROUTE, Bench, entry, hold, parent, route
+from plugins_builtin.routing.kinds import ENDPOINT_SLICE
+from tests.builtin.serving_bench import (
+    HTTP_ROUTE,
+    MODEL_ROUTE,
+    ROUTE,
+    SHARED_SERVICE,
+    Bench,
+    entry,
+    hold,
+    other,
+    parent,
+    picker,
+    route,
+)
 from tests.support.specs import plugin, role, serving, template
 
 
@@ -94,3 +108,61 @@ def test_a_pod_keeps_its_label_until_the_model_route_without_it_is_in_the_cluste
     ]
 
     assert seen[:2] == [(1, 2), (1, 1)]
+
+
+def service(revision):
+    return f"llm-{revision}-kthena-workload-svc"
+
+
+def endpoint_slice(name, *ready):
+    endpoints = [{"conditions": {"ready": each}} for each in ready] or None
+    return other(ENDPOINT_SLICE, name, metadata={"labels": {"kubernetes.io/service-name": name}}, endpoints=endpoints)
+
+
+@pytest.mark.parametrize("lagging", [None, [], [False]], ids=["no slice", "empty", "not ready"])
+@pytest.mark.parametrize("old_groups", [1, 0])
+def test_a_revision_joins_once_its_service_has_an_endpoint_and_drains_wait_for_that(lagging, old_groups):
+    bench = Bench().up(version("app:v1", route(), hold(2)))
+    old, new = bench.revision, Bench().up(version("app:v2", route(), hold(1, 2))).revision
+    slices = [
+        endpoint_slice(service(old), True),
+        *([] if lagging is None else [endpoint_slice(service(new), *lagging)]),
+    ]
+    bench.up(version("app:v2", route(), hold(1, 2)), slices)
+    bench.accept_route()
+    assert (bench.revision, bench.weights()) == (new, {service(old): 100})
+
+    shrunk = version("app:v2", route(), hold(1, old_groups))
+    bench.apply(shrunk, StaticSource(slices))
+    bench.rest()
+    bench.accept_route()
+    assert (bench.weights(), in_traffic(bench)) == ({service(old) if old_groups else SHARED_SERVICE: 100}, 3)
+
+    bench.apply(shrunk, StaticSource([slices[0], endpoint_slice(service(new), True)]))
+    bench.rest()
+    bench.accept_route()
+    assert (service(new) in bench.weights(), in_traffic(bench)) == (True, 1 + old_groups)
+
+
+def test_drains_wait_for_the_picker_of_a_revision_that_serves():
+    bench = Bench().up(version("app:v1", route(), picker(), hold(2)))
+    bench.start_picker(bench.revision)
+    bench.up(version("app:v2", route(), picker(), hold(1, 2)))
+    bench.accept_route()
+
+    bench.apply(version("app:v2", route(), picker(), hold(1, 1)))
+    bench.rest()
+
+    assert in_traffic(bench) == 3
+
+
+def test_a_service_that_has_left_the_route_stays_until_the_gateway_knows():
+    bench = Bench().up(version("app:v1", route(), hold(2)))
+    bench.accept_route()
+
+    bench.up(version("app:v1", route()))
+    assert bench.weights() == {SHARED_SERVICE: 100}
+    assert service(bench.revision) in bench.names(SERVICE)
+
+    bench.accept_route()
+    assert bench.names(SERVICE) == [SHARED_SERVICE]

@@ -120,6 +120,13 @@ def test_gateway_route_tries_another_pickers_second_kind_once():
     assert groups == [BALANCER.group, OLD_BALANCER.group, BALANCER.group, BALANCER.group]
 
 
+def test_gateway_route_refuses_a_port_that_another_picker_would_override():
+    render(serving(plugins=[route(port=7000), plugin("balancer")]), PLUGINS)
+
+    with pytest.raises(Rejected, match=r"plugins\[0\].config.port: is 9000, but the picker's is 7000"):
+        render(serving(plugins=[route(port=9000), plugin("balancer")]), PLUGINS)
+
+
 def test_the_first_of_two_pickers_gets_the_requests():
     made = render(serving(plugins=[route(), plugin("balancer"), picker()]), PLUGINS)
 
