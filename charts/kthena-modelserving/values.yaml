@@ -26,6 +26,7 @@ rules:
     - watch
     resourceNames:
     - destinationrules.networking.istio.io
+    - endpointslices.discovery.k8s.io
     - gateways.gateway.networking.k8s.io
     - httproutes.gateway.networking.k8s.io
     - inferencepools.inference.networking.k8s.io
