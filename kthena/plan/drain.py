@@ -112,12 +112,23 @@ def _rules(ctx: PlanContext, leaving: Fleet[Group], seconds: float | None, effec
     waits = [each.waiting for each in answers if each.waiting]
     # The writes of one plan may fail one by one, so what takes over is seen to be in traffic first.
     waits += (f"group {ctx.group_name(group.ordinal)} to join traffic" for group in leaving.units if group.joining)
-    return Drain(seconds=seconds, waiting=next(iter(waits), None) if seconds and not ctx.stopped else None)
+    if not seconds:
+        return Drain(seconds=0)
+    # During a stop the route is not written any more, so there is no change to wait for.
+    waiting = None if ctx.stopped else next(iter(waits), None)
+    return Drain(seconds=seconds, waiting=waiting, listed={name for each in answers for name in each.listed})
 
 
 def _advanced(ctx: PlanContext, stop: _Stop, rules: Drain, effects: Effects) -> _Record:
     """The clock starts when the serving labels are seen to be off, not when we mean to take them off."""
     record = stop.record
+    pods = (pod for replica in stop.replicas for pod in replica.pods.values())
+    if not stop.unit.in_traffic and record.drained_at is None and any(pod.name in rules.listed for pod in pods):
+        since = record.held_since or ctx.now
+        if effects.waits_until(since + MAX_HOLD_SECONDS):
+            return stop.draining()._replace(held_since=since)
+        message = f"a backend still lists {_name(ctx, stop)} after {MAX_HOLD_SECONDS} s"
+        effects.events.append(Event("Warning", "DrainTimedOut", message))
     held_since = record.held_since if record.draining else ctx.now
     if not (rules.waiting and stop.unit.in_traffic):
         held_since = None

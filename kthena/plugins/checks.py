@@ -174,7 +174,8 @@ def drain(value: object) -> list[Drain]:
         return []
     if not isinstance(value, Drain):
         raise _wrong(value, "a Drain or None")
-    return [Drain(seconds=seconds(value.seconds), waiting=str(value.waiting) if value.waiting else None)]
+    _check_items(value.listed, str, "listed pods")
+    return [replace(value, seconds=seconds(value.seconds), waiting=str(value.waiting) if value.waiting else None)]
 
 
 def seconds(value: object) -> float:

@@ -31,6 +31,8 @@ class Drain:
     waiting: str | None = None
     """What the route waits for, such as a gateway that has yet to accept new weights. Until then, or for 30 s at most,
     the pod keeps its label and the clock does not start."""
+    listed: Collection[str] = ()
+    """The names of the pods that its backends still list. For these the clock starts later, by 30 s at most."""
 
 
 @dataclass(frozen=True, kw_only=True)

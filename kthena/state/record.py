@@ -69,7 +69,7 @@ class GroupRecord(NamedTuple):
     drained_at: float | None = None
     """When it was first seen to be out of traffic."""
     held_since: float | None = None
-    """Set while it is draining but keeps its serving labels, as the route is not ready to do without it."""
+    """Set while its drain waits for the route: first with its serving labels on, then for backends to drop it."""
     unknown: bytes = b""
 
 

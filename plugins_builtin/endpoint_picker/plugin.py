@@ -8,6 +8,7 @@ from kthena import (
     Check,
     Condition,
     Context,
+    Drain,
     Label,
     Picker,
     Pod,
@@ -139,6 +140,11 @@ class EndpointPicker(Options):
                 revisions.append(None)
         for revision in revisions:
             yield from self._pools(ctx, revision, pool_name(ctx, revision), selector(ctx, revision))
+
+    @hookimpl
+    def drain_traffic(self, ctx: ServingContext) -> Drain | None:
+        """The time is the route's to say. A route that the user has written gets the default."""
+        return None if ctx.routes() else Drain()
 
     @hookimpl
     def simulate_status(self, obj: Object) -> Object | None:

@@ -1,7 +1,7 @@
 """InferencePools, in both of their API groups."""
 
 from kthena import Condition, Context, Kind
-from plugins_builtin.routing.conditions import not_ready, objection, ready
+from plugins_builtin.routing.conditions import being_taken_up, not_ready, objection, ready
 from plugins_builtin.routing.names import backend_name
 from plugins_builtin.routing.objects import Object, manifest
 
@@ -52,7 +52,8 @@ def pool_condition(ctx: Context, name: str, *, routed: bool, external: bool = Fa
     if verdicts:
         return not_ready(POOL_READY, "InferencePoolNotReady", f"InferencePool {name}: {verdicts[0][0]}")
     if routed:
-        return not_ready(POOL_READY, "WaitingForGateway", f"no gateway has taken up InferencePool {name} yet")
+        message = f"no gateway has taken up InferencePool {name} yet"
+        return being_taken_up(not_ready(POOL_READY, "WaitingForGateway", message))
     return ready(POOL_READY, "NotRouted", f"no gateway uses InferencePool {name}")
 
 

@@ -64,6 +64,13 @@ def _has_endpoint(ctx: Context, service: str) -> bool:
     return not slices or any(each.get("conditions", {}).get("ready") is not False for each in endpoints)
 
 
+def listed_pods(ctx: Context) -> set[str]:
+    """The pods that a gateway finds behind the route's Services."""
+    used, slices = names_in_use(ctx), ctx.cluster.list(ENDPOINT_SLICE)
+    own = (each for each in slices if each["metadata"].get("labels", {}).get(_SERVICE_NAME) in used)
+    return {endpoint.get("targetRef", {}).get("name", "") for each in own for endpoint in each.get("endpoints") or ()}
+
+
 def pool_shares(ctx: ServingContext, picker: Picker, kind: Kind, *, weighted: bool) -> Shares:
     """Empty while no pool can serve."""
     pools = {key: name for key, name in picker.backends.items() if picker.external or ctx.cluster.get(kind, name)}

@@ -1,10 +1,17 @@
 """What gateways say about themselves and about the route."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from kthena import Condition, Context
-from plugins_builtin.routing.conditions import entry_of, is_stale, missing_crd, not_ready, objection, ready
+from plugins_builtin.routing.conditions import (
+    being_taken_up,
+    entry_of,
+    is_stale,
+    missing_crd,
+    not_ready,
+    objection,
+    ready,
+)
 from plugins_builtin.routing.config import ParentReference
 from plugins_builtin.routing.kinds import GATEWAY, HTTP_ROUTE
 from plugins_builtin.routing.objects import Object
@@ -12,8 +19,6 @@ from plugins_builtin.routing.objects import Object
 GATEWAYS_READY = "GatewaysReady"
 ROUTES_READY = "HTTPRoutesReady"
 _VERDICTS = ("Accepted", "ResolvedRefs")
-# As long as a drain waits for a gateway.
-_UPTAKE_SECONDS = 30
 
 
 def gateways_condition(ctx: Context, parents: Sequence[ParentReference]) -> Condition:
@@ -44,7 +49,7 @@ def route_condition(ctx: Context, wanted: Object) -> Condition:
         return ready(ROUTES_READY)
     condition = not_ready(ROUTES_READY, "HTTPRoutesNotReady", f"HTTPRoute {name}: {why}")
     is_expected = live and _front(ctx, live) == _front(ctx, wanted) and _was_accepted(ctx, live)
-    return replace(condition, grace_seconds=_UPTAKE_SECONDS) if is_expected else condition
+    return being_taken_up(condition) if is_expected else condition
 
 
 def _front(ctx: Context, route: Object) -> object:

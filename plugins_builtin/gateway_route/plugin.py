@@ -117,7 +117,7 @@ class GatewayRoute(Plugin):
         picker = ctx.picker()
         wanted = self._route(ctx, picker)
         waiting = backends.awaited_revision(ctx, picker, wanted) or health.awaited_uptake(ctx, wanted)
-        return Drain(seconds=self.drain_seconds, waiting=waiting)
+        return Drain(seconds=self.drain_seconds, waiting=waiting, listed=backends.listed_pods(ctx))
 
     @hookimpl
     def status_conditions(self, ctx: ServingContext) -> Iterator[Condition]:

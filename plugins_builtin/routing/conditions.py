@@ -1,9 +1,13 @@
 """Making the conditions under `RouterReady`, and reading those of gateways, routes and pools."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from kthena import Condition, Kind
 from plugins_builtin.routing.objects import Object
+
+# As long as a drain waits for a gateway.
+_UPTAKE_SECONDS = 30
 
 
 def ready(name: str, reason: str = "Ready", message: str = "") -> Condition:
@@ -24,7 +28,13 @@ def missing_crd(name: str, kind: Kind) -> Condition:
 
 
 def worst(conditions: Iterable[Condition], otherwise: Condition) -> Condition:
-    return next((condition for condition in conditions if not condition.status), otherwise)
+    unmet = (condition for condition in conditions if not condition.status)
+    return min(unmet, key=lambda condition: condition.grace_seconds, default=otherwise)
+
+
+def being_taken_up(condition: Condition) -> Condition:
+    """For a change that a gateway has yet to answer. If the condition was True, it stays so meanwhile."""
+    return replace(condition, grace_seconds=_UPTAKE_SECONDS)
 
 
 def entry_of(holder: Object, condition_type: str) -> Object | None:

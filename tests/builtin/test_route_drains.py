@@ -7,8 +7,10 @@ from kthena.plugins.cluster import StaticSource
 from kthena.testing import Rejected, render
 from plugins_builtin.routing.kinds import ENDPOINT_SLICE
 from tests.builtin.serving_bench import (
+    DEPLOYMENT,
     HTTP_ROUTE,
     MODEL_ROUTE,
+    POOL,
     ROUTE,
     SHARED_SERVICE,
     Bench,
@@ -18,6 +20,7 @@ from tests.builtin.serving_bench import (
     parent,
     picker,
     route,
+    verdict,
 )
 from tests.support.specs import plugin, role, serving, template
 
@@ -48,6 +51,33 @@ def test_a_pod_runs_on_for_the_live_drain_seconds(router, config, seconds):
 
     assert bench.now - start == seconds
     assert bench.uids().items() < uids.items()
+
+
+@pytest.mark.parametrize(("chain", "seconds"), [([picker(), route(drainSeconds=2)], 2), ([picker()], 10)])
+def test_a_picker_leaves_the_drain_time_to_the_route_if_there_is_one(chain, seconds):
+    bench = Bench().up(version("app:v1", *chain))
+    start = bench.now
+
+    bench.apply(version("app:v1", *chain, replicas=1))
+
+    assert next(bench.now for _ in bench.plans() if len(bench.uids()) == 1) == start + seconds
+
+
+def test_the_pool_condition_stays_true_while_the_gateway_takes_up_a_new_pool():
+    def manifest(image, *counts):
+        return version(image, picker(), route(), hold(*counts))
+
+    bench = Bench().up(manifest("app:v1", 2))
+    bench.start_picker(bench.revision)
+    bench.report(POOL, f"llm-{bench.revision}-inference-pool", {"parents": [parent(entry("Accepted"))]})
+    bench.up(manifest("app:v2", 1, 2))
+    assert verdict(bench, "InferencePoolReady")[0] == "True"
+
+    bench.report(DEPLOYMENT, f"llm-{bench.revision}-kthena-router-scheduler", {"availableReplicas": 1})
+
+    assert verdict(bench, "InferencePoolReady") == ("True", "WaitingForGateway")
+    bench.settle()
+    assert verdict(bench, "InferencePoolReady") == ("False", "WaitingForGateway")
 
 
 @pytest.mark.parametrize("router", [route, model_route])
@@ -166,3 +196,21 @@ def test_a_service_that_has_left_the_route_stays_until_the_gateway_knows():
 
     bench.accept_route()
     assert bench.names(SERVICE) == [SHARED_SERVICE]
+
+
+@pytest.mark.parametrize(("lag", "total"), [(12, 22), (None, 40)])
+def test_the_clock_starts_when_the_slices_have_dropped_the_pod_or_after_a_bound(lag, total):
+    stale = endpoint_slice(SHARED_SERVICE) | {"endpoints": [{"targetRef": {"name": "llm-1-server-0-0"}}]}
+    bench = Bench().up(version("app:v1", route()))
+    bench.accept_route()
+    start, shrunk = bench.now, version("app:v1", route(), replicas=1)
+
+    bench.apply(shrunk, StaticSource([stale]))
+    bench.rest()
+    assert in_traffic(bench) == 1
+    if lag:
+        bench.now += lag
+        bench.apply(shrunk, StaticSource([endpoint_slice(SHARED_SERVICE)]))
+    bench.settle()
+
+    assert (bench.now - start, len(bench.uids())) == (total, 1)

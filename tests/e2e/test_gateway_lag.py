@@ -25,6 +25,20 @@ def slices_frozen(site):
         os.kill(manager, signal.SIGCONT)
 
 
+def test_a_pod_is_not_stopped_while_a_slice_still_lists_it(site):
+    site.apply(GATEWAY)
+    route = plugin("gateway-route", gateways=[{"name": "gw"}], drainSeconds=3)
+    site.up(serving(role(pod=engine("v1")), replicas=2, plugins=[route]))
+
+    with Load(site.chat_url(), seconds=60) as load:
+        with slices_frozen(site):
+            site.scale(1)
+            site.until(lambda: load.sent > 120, "six seconds of load")
+        site.until(lambda: len(site.uids()) == 1, "the pod to be gone")
+
+    assert not load.failures
+
+
 def test_a_revision_gets_no_request_before_its_service_has_an_endpoint(site):
     def version(name):
         route = plugin("gateway-route", gateways=[{"name": "gw"}], drainSeconds=3)
