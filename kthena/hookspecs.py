@@ -89,8 +89,8 @@ def on_pod_ready(pod: Pod, ctx: PodContext) -> Any:
 def on_pod_drain(pod: Pod, ctx: PodContext) -> Any:
     """Acts on a ready pod before a planned stop. It may be `def` or `async def`, and may do I/O.
 
-    It runs in a thread, at least once, when the pod has been out of traffic for the route's drain time. On one pod the
-    hooks run in chain order: the next starts when this one has returned, or when the plugin's `drain_limit()` is over.
+    It runs in a thread, perhaps more than once, when the pod has been out of traffic for the route's drain time. On one
+    pod the hooks run in chain order: the next starts when this one has returned, or at this one's deadline.
     Until then a failure is retried. The unit is stopped once all its pods are through. If it is taken back instead,
     its ready hooks run again.
     """

@@ -9,7 +9,8 @@ import logging
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 SLOTS = 8
 # Calls with a deadline of their own mostly wait, and a rollout may drain many pods at once.
-SLOTS_WITH_DEADLINE = 64
+SLOTS_WITH_DEADLINE = 256
 DEFAULT_TIMEOUT_SECONDS = 60.0
 _Lane = tuple[ServingKey, str]
 """A ModelServing and a plugin."""
@@ -35,6 +36,8 @@ class _Running:
     """Each with its hook."""
     in_time: dict[CallId, str] = field(default_factory=dict)
     """Those of them that have not run out of time."""
+    abandon: dict[CallId, Callable[[], None]] = field(default_factory=dict)
+    """For those with a deadline of their own: how to end them early."""
     backlog: deque[HookCall] = field(default_factory=deque)
     """Best-effort calls, of which the first is running."""
 
@@ -67,6 +70,12 @@ class HookRunner:
 
         self._launch(key, wanted, note, logs=failures == 1)
 
+    def abandon(self, key: ServingKey, wanted: Collection[CallId]) -> None:
+        """Cuts short the other calls that have a deadline, as when their unit has been taken back or stopped."""
+        for running in [each for lane, each in self._running.items() if lane[0] == key]:
+            for call_id in running.abandon.keys() - wanted:
+                running.abandon.pop(call_id)()
+
     def offer(self, key: ServingKey, calls: Iterable[HookCall], *, backlog: int | None = None) -> None:
         """Tries each call once, one after another for each plugin. Those beyond the `backlog` are dropped."""
         for wanted in calls:
@@ -77,7 +86,7 @@ class HookRunner:
                     self._start_offered(key, running)
 
     def _start_offered(self, key: ServingKey, running: _Running) -> None:
-        # Its id is made unique, since earlier calls may be hanging.
+        # Each try gets an id of its own, as a call that has timed out may still be running.
         wanted = running.backlog[0]
         wanted = running.backlog[0] = wanted._replace(id=(wanted.id[0], f"offer {time.monotonic_ns()}"))
         if Counter(running.calls.values())[wanted.call.hook] >= SLOTS:
@@ -108,13 +117,24 @@ class HookRunner:
             del running.in_time[wanted.id]
             note(None, str(HookError(lane[1], call.hook, too_slow)))
 
+        timer, unwanted = loop.call_later(limit, time_out), Future[None]()
+
         def finish(value: Any, error: str | None) -> None:
             timer.cancel()
             del running.calls[wanted.id]
             running.in_time.pop(wanted.id, None)
+            running.abandon.pop(wanted.id, None)
             note(value, error)
             if not (running.calls or running.backlog):
                 del self._running[lane]
+
+        def abandon() -> None:
+            """A coroutine is cancelled. A plain function cannot be, and gets the usual time limit from now."""
+            nonlocal timer
+            unwanted.set_result(None)
+            if wanted.id in running.in_time and timer.when() > loop.time() + self._timeout:
+                timer.cancel()
+                timer = loop.call_later(self._timeout, time_out)
 
         def on_loop(function: Callable[..., object], *arguments: object) -> None:
             # The loop is closed if the controller has stopped meanwhile.
@@ -124,7 +144,7 @@ class HookRunner:
         def work() -> None:
             value, error = None, None
             try:
-                value = call.run(lambda result: asyncio.run(_within(limit, result, too_slow)))
+                value = call.run(lambda result: asyncio.run(_within(limit, result, too_slow, unwanted)))
             except HookError as failure:
                 if logs:
                     log.warning("%s/%s: %s: %s", *key, wanted.subject, failure.for_log())
@@ -137,14 +157,17 @@ class HookRunner:
             on_loop(finish, value, error)
 
         running.calls[wanted.id] = running.in_time[wanted.id] = call.hook
-        timer = loop.call_later(limit, time_out)
+        if wanted.deadline is not None:
+            running.abandon[wanted.id] = abandon
         threading.Thread(target=work, name=f"{lane[1]}.{call.hook}", daemon=True).start()
 
 
-async def _within(seconds: float, result: Awaitable[Any], too_slow: TimeoutError) -> Any:
+async def _within(seconds: float, result: Awaitable[Any], too_slow: TimeoutError, unwanted: Future[None]) -> Any:
+    task = asyncio.ensure_future(result)
+    asyncio.wrap_future(unwanted).add_done_callback(lambda _: task.cancel())
     try:
         async with asyncio.timeout(seconds) as limit:
-            return await result
+            return await task
     except TimeoutError:
         if limit.expired():
             raise too_slow from None

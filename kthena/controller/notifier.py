@@ -43,7 +43,7 @@ class Notifier:
             pod = pods.get(self._key[0], listed.name)
             if pod is None or pod.uid != uid:
                 self._hooks.offer(self._key, self.listeners.removal_calls(uid, listed))
-            # An orphaned pod runs on, and is no longer ours to speak of.
+            # A pod that the deletion has orphaned keeps running, so it is not reported.
             elif pod.owner_uid == self._uid:
                 left[uid] = listed
         self.roster = left

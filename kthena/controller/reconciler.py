@@ -151,7 +151,9 @@ class Reconciler:
             return Result(failed=True)
         if made.findings is not None:
             tracked.notifier.listeners, tracked.notifier.roster = made.listeners, made.roster
-        self.hooks.start(key, outcomes, effects.calls)
+            outcomes.roster = made.roster
+        self.hooks.abandon(key, effects.awaited)
+        self.hooks.start(key, outcomes, [each for each in effects.calls if each.deadline is None])
         if await executor.in_order(made.memory):
             await self._carry_out(key, serving, made, executor)
         elif not executor.troubles:
@@ -170,6 +172,8 @@ class Reconciler:
     async def _carry_out(self, key: ServingKey, serving: Object, made: Plan, executor: Executor) -> None:
         tracked, effects = self.tracked[key], made.effects
         tracked.groups, tracked.outcomes.announced = made.groups, made.announced
+        # A drain's hooks wait for the record, which holds its clock.
+        self.hooks.start(key, tracked.outcomes, [each for each in effects.calls if each.deadline is not None])
         tracked.rebuilds.update(effects.rebuilds)
         for decision in effects.decisions if log.isEnabledFor(logging.DEBUG) else ():
             log.debug("%s/%s: %s", *key, decision)

@@ -119,7 +119,7 @@ class Effects:
     awaited: list[CallId] = field(default_factory=list)
     """The calls whose outcomes the next snapshot needs."""
     presumed_lost: list[str] = field(default_factory=list)
-    """Pods that the cache lacks, and whose peers are about to be deleted for it. Ask the server first."""
+    """Pods that the cache lacks, and whose loss is about to be acted on. Ask the server first."""
     dead_pods: list[str] = field(default_factory=list)
     """Pods to delete by themselves, without their unit."""
     evidence: list[Event] = field(default_factory=list)

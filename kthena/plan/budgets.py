@@ -98,7 +98,7 @@ def next_to_replace(
 ) -> list[U]:
     """The candidates that may go now. `starting` units are about to join those that stay."""
     if all(unit.surge for unit in candidates):
-        # They are about to go anyway.
+        # Only surge units are outdated. They will be retired, so only the unready ones are replaced.
         candidates = [unit for unit in candidates if not unit.ready]
     if not candidates:
         return []
@@ -113,7 +113,7 @@ def next_to_replace(
             allowed = spare.covers(unit) and (unit.available or slots > 0)
         elif unit.ready:
             # Its pods may be getting requests, so it is not free; but a hook that never passes must not block the fix.
-            allowed = slots > 0 and spare.serving + awaiting_hooks >= 1
+            allowed = slots > 0 and (spare.available if unit.complete else spare.serving) + awaiting_hooks >= 1
         else:
             # Failed units may all be replaced at once, unless an earlier replacement is still unavailable.
             allowed = slots > 0 or (unit.failed and unproven == 0)

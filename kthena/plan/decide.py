@@ -39,7 +39,8 @@ def decide(assessment: Assessment) -> Decided:
             groups = _move(ctx, groups, course.strategy.roll_groups(ctx, groups), effects)
     groups = _within_groups(ctx, course.strategy, groups, effects)
     parked = parked_after(ctx, found, groups)
-    return Decided(drain(ctx, found, groups, course.drain_seconds, effects), course, parked, effects)
+    seconds = course.steering.drain_seconds if course.steering else None
+    return Decided(drain(ctx, found, groups, seconds, effects), course, parked, effects)
 
 
 def _carry_on(ctx: PlanContext, groups: Fleet[Group], effects: Effects) -> Fleet[Group]:

@@ -15,7 +15,7 @@ from kthena.plan.health import assess_group
 from kthena.plan.lifecycle import Trigger, after
 from kthena.plan.plugin_view import cluster_for_call, has_passed, request_call, serving_context
 from kthena.plan.transitions import TEARDOWNS, apply
-from kthena.plan.units import Fleet, Group, Replica
+from kthena.plan.units import Fleet, Group, Replica, revisions_in_use
 from kthena.plugins import calls
 from kthena.plugins.chain import Answers
 from kthena.plugins.instance import PluginInstance
@@ -36,8 +36,11 @@ class _Stop(NamedTuple):
     """As it was before the decision."""
 
     @property
-    def replicas(self) -> Sequence[Replica]:
-        return self.unit.replicas if isinstance(self.unit, Group) else [self.unit]
+    def replicas(self) -> list[Replica]:
+        """Those that may have requests to finish. A merely unready one may: it can be too busy for a probe."""
+        replicas = self.unit.replicas if isinstance(self.unit, Group) else [self.unit]
+        sound = (each for each in replicas if each.intact and not (each.failed or each.teardown))
+        return [each for each in sound if each.ready or each.in_traffic or each.draining]
 
     @property
     def record(self) -> _Record:
@@ -55,7 +58,7 @@ def drain(
 ) -> Fleet[Group]:
     """The decided groups, with the units that cannot be stopped yet draining. `seconds` overrides the routes' time."""
     groups = _take_back(ctx, decided, effects)
-    if not (ctx.routed or ctx.chain.implementing("on_pod_drain")):
+    if not (effects.decisions and (ctx.routed or _has_drain_hooks(ctx, found))):
         return groups
     stops = [stop for stop in _planned_stops(found, groups, effects.decisions) if _is_worth_draining(ctx, stop)]
     if not stops:
@@ -70,8 +73,14 @@ def drain(
     return _with_records(ctx, groups, waiting)
 
 
+def _has_drain_hooks(ctx: PlanContext, groups: Fleet[Group]) -> bool:
+    """A plugin that shapes pods stays with their revision, even after it has left the spec."""
+    blueprints = filter(None, map(ctx.revisions.blueprint, {ctx.update, *revisions_in_use(groups)}))
+    return any(each.chain.implementing("on_pod_drain") for each in blueprints)
+
+
 def _take_back(ctx: PlanContext, groups: Fleet[Group], effects: Effects) -> Fleet[Group]:
-    """Whatever is still draining after the decisions is no longer meant to stop."""
+    """Puts back into traffic each draining unit that this plan has not decided to stop."""
     decisions = [
         Decision(Action.RESUME, group.ordinal, unit, "it is needed after all")
         for group in groups.units
@@ -96,10 +105,11 @@ def _planned_stops(found: Fleet[Group], decided: Fleet[Group], decisions: Sequen
 
 def _is_worth_draining(ctx: PlanContext, stop: _Stop) -> bool:
     """A unit that has failed, or that never came up, has no request to finish."""
-    ready = [replica for replica in stop.replicas if replica.ready]
-    if stop.unit.teardown or stop.unit.failed or not ready:
+    if stop.unit.teardown or stop.unit.failed:
         return False
-    return stop.unit.has_drain or stop.unit.in_traffic or bool(ctx.chain.implementing("on_pod_drain"))
+    # One that is available but has no label may have lost it a moment ago, with the record that said so.
+    was_routed = ctx.routed and any(each.available or each.in_traffic or each.draining for each in stop.replicas)
+    return was_routed or bool(_pods_with_hooks(ctx, stop))
 
 
 def _rules(ctx: PlanContext, leaving: Fleet[Group], seconds: float | None, effects: Effects) -> Drain:
@@ -110,7 +120,7 @@ def _rules(ctx: PlanContext, leaving: Fleet[Group], seconds: float | None, effec
     if seconds is None:
         seconds = max((each.seconds for each in answers), default=0)
     waits = [each.waiting for each in answers if each.waiting]
-    # The writes of one plan may fail one by one, so what takes over is seen to be in traffic first.
+    # Wait until the replacement is seen with its serving label, since the write that adds it may fail.
     waits += (f"group {ctx.group_name(group.ordinal)} to join traffic" for group in leaving.units if group.joining)
     if not seconds:
         return Drain(seconds=0)
@@ -146,15 +156,18 @@ def _is_drained(ctx: PlanContext, stop: _Stop, record: _Record, rules: Drain, ef
         return True
     if record.drained_at is None or effects.waits_until(record.drained_at + rules.seconds):
         return False
-    passed = [_run_hooks(ctx, *each, record.drained_at, rules, effects) for each in pods]
-    return all(passed)
+    results = [_run_hooks(ctx, *each, record.drained_at, rules, effects) for each in pods]
+    if None in results:
+        return False
+    effects.events += (Event("Warning", "DrainTimedOut", message) for late in results for message in late or ())
+    return True
 
 
 def _pods_with_hooks(ctx: PlanContext, stop: _Stop) -> list[tuple[Blueprint, PodView]]:
     return [
         (blueprint, pod)
         for replica in stop.replicas
-        if replica.ready and (blueprint := ctx.revisions.nearest(replica.revision, replica.role))
+        if (blueprint := ctx.revisions.nearest(replica.revision, replica.role))
         for pod in replica.pods.values()
         if drain_hooks(blueprint, pod).values
     ]
@@ -172,8 +185,8 @@ def drain_hooks(blueprint: Blueprint, pod: PodView) -> Answers[tuple[PluginInsta
 
 def _run_hooks(
     ctx: PlanContext, blueprint: Blueprint, pod: PodView, drained_at: float, rules: Drain, effects: Effects
-) -> bool:
-    """Asks for the pod's next hook, and says whether none is left."""
+) -> list[str] | None:
+    """Asks for the pod's next hook. Once none is left, gives a message for each that ran out of time."""
     assert pod.place is not None
     hooks, errors = drain_hooks(blueprint, pod)
     effects.hook_failed(*errors)
@@ -183,26 +196,31 @@ def _run_hooks(
         if has_passed(ctx, call_id, effects):
             continue
         if effects.waits_until(deadline):
-            # A drain hook may undo what the ready hooks did, so the pod must first have lost its mark of those.
+            # Wait until the pod has lost its mark of passed ready hooks, so that they run again if it is taken back.
             if not pod.hooks_done:
                 about = blueprint.pod_context(cluster_for_call(ctx), *pod.place)
                 call = calls.on_pod_drain(instance, pod.packed, about)
                 request_call(ctx, HookCall(call_id, f"pod {pod.name}", call, deadline), effects)
-            return False
+            return None
         effects.awaited.append(call_id)
         outcome = ctx.snapshot.outcomes.hooks.get(call_id)
-        cause = f": {outcome.error}" if outcome else ""
-        late.append(f"plugin {instance.name!r} did not drain pod {pod.name} within {limit:g} s{cause}")
-    effects.events += (Event("Warning", "DrainTimedOut", message) for message in late)
-    return True
+        # An earlier hook with no outcome may have passed before the controller restarted.
+        if outcome or position == len(hooks) - 1:
+            cause = outcome.error if outcome else "it has not answered, or the controller could not call it in time"
+            late.append(f"plugin {instance.name!r} did not drain pod {pod.name} within {limit:g} s: {cause}")
+    return late
 
 
 def _with_records(ctx: PlanContext, groups: Fleet[Group], records: Sequence[tuple[_Stop, _Record]]) -> Fleet[Group]:
     observed = {group.ordinal: group.observed for group in groups.units} if records else {}
-    for (decision, _), record in records:
+    for stop, record in records:
+        decision = stop.decision
         group = observed[decision.group]
         if isinstance(record, GroupRecord):
-            observed[decision.group] = group._replace(record=record._replace(replicas=group.record.replicas))
+            # Its replicas are marked too, so that one which turns unready is told from one that never came up.
+            marked = {each.id: after(each.record, Trigger.DRAIN) for each in stop.replicas}
+            group = group._replace(record=record._replace(replicas=group.record.replicas))
+            observed[decision.group] = group.with_replicas(marked)
         elif decision.replica is not None:
             observed[decision.group] = group.with_replicas({decision.replica: record})
     changed = {stop.decision.group: observed[stop.decision.group] for stop, _ in records}

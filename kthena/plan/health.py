@@ -50,6 +50,8 @@ def assess_group(ctx: PlanContext, observed: ObservedGroup) -> Group:
         serving=stays and all(any(each.serving for each in fleet.units) for fleet in needed),
         available=standing
         and all(sum(each.available for each in fleet.units) >= fleet.budget.desired for fleet in wanted.values()),
+        complete=standing
+        and all(sum(each.ready for each in fleet.units) >= fleet.budget.desired for fleet in wanted.values()),
         failed=any(each.failed for fleet in unready for each in fleet.units),
         comparison=comparison,
         outdated=outdated,
@@ -123,11 +125,12 @@ def _assess_replica(ctx: PlanContext, observed: ObservedReplica, *, group_stands
         leaving=record.teardown is Teardown.REMOVE,
         draining=record.draining,
         has_drain=record.draining,
-        in_traffic=any(pod.serving is not None for pod in pods.values()),
+        in_traffic=any(pod.serving is not None and not pod.terminating for pod in pods.values()),
         ready=ready,
         can_serve=available,
         serving=available and not record.draining,
         available=available,
+        complete=ready,
         failed=bool(causes),
         comparison=comparison,
         outdated=comparison is Comparison.REPLACE or beyond_repair or is_due_for_restart(ctx, record.role, pods),

@@ -3,7 +3,7 @@
 A partition or a pause keeps units on old revisions, and with no unit left there would be nothing to tell which.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import groupby
 
 from kthena.plan.context import PlanContext
@@ -12,28 +12,49 @@ from kthena.state.record import Parked
 
 GROUPS = ""
 """The key in `Parked` that is no role's."""
+# The record is one ConfigMap.
+_MAX_EXCEPTIONS = 1000
 
 
 def parked_after(ctx: PlanContext, before: Fleet[Group], after: Fleet[Group]) -> Parked:
-    """For the record: what is still parked after this plan's decisions, and what they park."""
+    """For the record: what is still parked after this plan's decisions, and what they park.
+
+    Only the first plan that removes the units parks them: they may finish draining one by one.
+    """
     known = ctx.record.parked
-    if before.regular and not after.regular:
-        roles = {role: fleet.regular for role, fleet in before.regular[0].roles.items() if fleet.regular}
-        of_roles = {role: _runs(each.revision for each in replicas) for role, replicas in roles.items()}
-        return known | of_roles | {GROUPS: _runs(old_revision(ctx, group) for group in before.regular)}
+    if before.regular and not after.regular and GROUPS not in known:
+        parked = {GROUPS: _runs(old_revision(ctx, group) for group in before.regular)}
+        for name in before.regular[0].roles:
+            # They come back on the first ordinals, whichever they had.
+            parked |= _of_role(name, dict(enumerate(before.regular)))
+        return known | parked
     if GROUPS in known and not _is_back(after, known[GROUPS]):
         return known
     if not ctx.rules.mixes_revisions:
-        return {} if ctx.valid else {role: runs for role, runs in known.items() if role != GROUPS}
+        return {} if ctx.valid else {key: runs for key, runs in known.items() if key != GROUPS}
     parked = {}
     for role in ctx.spec.template.roles:
-        had = before.regular[0].roles.get(role.name) if before.regular else None
         fleets = (group.roles[role.name] for group in after.regular if role.name in group.roles)
-        if ctx.valid and not role.replicas and had and had.regular:
-            parked[role.name] = _runs(each.revision for each in had.regular)
+        if role.name not in known and ctx.valid and not role.replicas:
+            parked |= _of_role(role.name, {group.ordinal: group for group in before.regular})
         elif role.name in known and not all(_is_back(fleet, known[role.name]) for fleet in fleets):
-            parked[role.name] = known[role.name]
+            parked |= {key: runs for key, runs in known.items() if key.partition("/")[0] == role.name}
     return parked
+
+
+def _of_role(role: str, groups: Mapping[int, Group]) -> Parked:
+    """The first group's replicas stand for all, except in the groups whose protected replicas differ from them."""
+    fleets = {number: fleet for number, group in groups.items() if (fleet := group.roles.get(role)) and fleet.regular}
+    runs = {number: _runs(each.revision for each in fleet.regular) for number, fleet in fleets.items()}
+    protected = {n: [each.revision for each in fleet.regular[: fleet.budget.partition]] for n, fleet in fleets.items()}
+    for first in runs:
+        exceptions = [number for number in runs if protected[number] != protected[first]]
+        return {role: runs[first]} | {f"{role}/{number}": runs[number] for number in exceptions[:_MAX_EXCEPTIONS]}
+    return {}
+
+
+def parked_replica(ctx: PlanContext, group: int, role: str, position: int) -> list[str]:
+    return parked_at(ctx, f"{role}/{group}", position) or parked_at(ctx, role, position)
 
 
 def parked_at(ctx: PlanContext, key: str, position: int) -> list[str]:

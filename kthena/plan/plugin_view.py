@@ -11,7 +11,7 @@ from kthena.state.pods import Trouble
 from kthena.state.snapshot import CallId
 
 MAX_RETRY_SECONDS = 60
-# A drain hook may rightly run for minutes, so a retry that has lasted this long is taken to have got past the failure.
+# A drain hook may rightly run for minutes. Its last failure is no longer reported once its retry has run this long.
 _RECOVERED_SECONDS = 15
 
 
@@ -39,7 +39,7 @@ def cluster_for_call(ctx: PlanContext) -> Cluster:
 
 
 def has_passed(ctx: PlanContext, call: CallId, effects: Effects) -> bool:
-    """If so, its outcome is kept for the next plan."""
+    """Whether the call has succeeded. A success is kept for the next plan."""
     outcome = ctx.snapshot.outcomes.hooks.get(call)
     if passed := outcome is not None and not outcome.error:
         effects.awaited.append(call)

@@ -7,7 +7,7 @@ from itertools import count, islice
 from kthena.plan.actions import MAX_CREATES, Effects
 from kthena.plan.budgets import Proposal
 from kthena.plan.context import PlanContext
-from kthena.plan.parking import GROUPS, parked_at
+from kthena.plan.parking import GROUPS, parked_at, parked_replica
 from kthena.plan.units import Fleet, Group, Replica, U
 from kthena.plugins.instance import HookError
 from kthena.render.blueprint import Blueprint
@@ -70,7 +70,7 @@ def _revision_for_new_replica(ctx: PlanContext, group: Group, role: str, ordinal
     siblings = group.roles[role]
     if ctx.roles_follow_spec and ordinal >= siblings.budget.partition:
         return ctx.update
-    for revision in parked_at(ctx, role, ordinal) if ctx.rules.mixes_revisions else ():
+    for revision in parked_replica(ctx, group.ordinal, role, ordinal) if ctx.rules.mixes_revisions else ():
         if ctx.revisions.can_render(revision, role):
             return revision
     # The outdated siblings' revision if there are any, so that a group does not mix templates; otherwise the group's.

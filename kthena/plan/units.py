@@ -30,7 +30,7 @@ class Unit:
     has_drain: bool
     """It is draining, or one of its replicas is."""
     in_traffic: bool
-    """One of its pods has the serving label."""
+    """One of its pods has the serving label, and is not terminating."""
     ready: bool
     """A replica's pods are all Ready. A group has such a replica of every role that it needs."""
     can_serve: bool
@@ -39,6 +39,8 @@ class Unit:
     """The same, without what is draining."""
     available: bool
     """A replica can serve. A group has all the replicas that it should, and each can serve."""
+    complete: bool
+    """It is available, or will be once its ready hooks have passed."""
     failed: bool
     """It is not ready, and a pod says why."""
     comparison: Comparison

@@ -18,7 +18,7 @@ from kthena.k8s.objects import Object, digest
 
 Parked = dict[str, tuple[tuple[str, int], ...]]
 """The revisions that units had when the last of them was removed: in ordinal order, each with its count. The key is a
-role's name, or empty for the groups."""
+role's name, `ROLE/GROUP` where one group differs, or empty for the groups."""
 
 
 class Teardown(StrEnum):
@@ -87,6 +87,7 @@ class Steering(NamedTuple):
     """From its first False condition."""
     waiting: str | None = None
     """From its first Unknown condition."""
+    drain_seconds: float | None = None
     unknown: bytes = b""
 
 

@@ -87,6 +87,7 @@ class _Steering(_Stored):
     deadline: float | None = None
     failure: str | None = None
     waiting: str | None = None
+    drain_seconds: float | None = None
 
 
 class _Record(_Stored):
@@ -167,7 +168,7 @@ def encode(record: Record) -> str:
     fields |= {
         "version": RECORD_VERSION,
         "kinds": sorted([kind.api_version, kind.kind, kind.plural, kind.namespaced] for kind in record.kinds),
-        "steering": _with_unknown(record.steering._asdict()) if record.steering else {},
+        "steering": _encode_steering(record.steering) if record.steering else {},
         "groups": _entries(record.groups.items(), _encode_group),
     }
     return canonical(_with_unknown(fields)).decode()
@@ -181,6 +182,11 @@ def _with_unknown(fields: Object) -> Object:
 def _not_at_default(value: Any) -> Object:
     defaults = value._field_defaults
     return _with_unknown({key: item for key, item in value._asdict().items() if item != defaults.get(key, ...)})
+
+
+def _encode_steering(steering: Steering) -> Object:
+    fields = steering._asdict()
+    return _with_unknown({key: value for key, value in fields.items() if (key, value) != ("drain_seconds", None)})
 
 
 def _encode_group(group: GroupRecord) -> Object:

@@ -10,6 +10,7 @@ from kthena.plugins.cluster import Source
 from kthena.render.companions import Key
 from kthena.state.objects import Holdings, ObjectView
 from kthena.state.pods import Trouble
+from kthena.state.roster import Listed
 
 CallId = tuple[str, str]
 """What a hook call is about (a pod's uid, or a check), and which plugin it goes to."""
@@ -53,6 +54,8 @@ class Outcomes:
     whatever it holds, which ends a fight with a server that rewrites what we send."""
     immutable: dict[Key, str] = field(default_factory=dict)
     """The digests of companions whose update was refused for changing an immutable field."""
+    roster: Mapping[str, Listed] = field(default_factory=dict)
+    """The last plan's, in case it could not be stored."""
     announced: Mapping[int, ReplicaStates] = field(default_factory=dict)
     """By group: what the last events said."""
     warned: frozenset[Trouble] | None = None

@@ -84,8 +84,7 @@ def test_a_group_that_fails_goes_in_place_of_the_one_that_is_draining():
     bench.set_ready("llm-0-server-0-0", False)
 
     assert bench.reconcile().moment().serving == {"A": 4}
-    # The failed group is not waited for, and the other outlives the drain that it had begun.
-    assert bench.wait(9).uids()["llm-4-server-0-0"] == healthy and bench.made == ["B"]
+    assert bench.wait(10).uids()["llm-4-server-0-0"] == healthy and bench.made == ["B"]
 
 
 def test_broken_old_groups_make_room_without_waiting():

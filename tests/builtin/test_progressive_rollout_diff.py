@@ -22,7 +22,7 @@ def diff(tmp_path, old, new, *flags):
 def test_diff_prints_the_stages(tmp_path):
     output = diff(tmp_path, staged(also=()), staged("B", also=(), stepPercent=40))
 
-    assert [line.strip().partition(" on ")[0] for line in output.splitlines()[-4:]] == [
+    assert [line.strip().partition(" on ")[0] for line in output.splitlines()[-5:] if "drains:" not in line] == [
         "stage 1 of 3: 2 of 5 groups (40%)",
         "stage 2 of 3: 4 of 5 groups (80%)",
         "stage 3 of 3: 5 of 5 groups (100%)",

@@ -6,7 +6,7 @@ import pytest
 
 from kthena import CONFIG_MAP, MODEL_SERVING, POD, Label
 from kthena.api import names
-from tests.support.site import SERVICE
+from tests.support.site import QUOTA, SERVICE
 from tests.support.specs import plugin, role, serving, template
 
 
@@ -141,6 +141,41 @@ def test_a_removal_hook_that_hangs_or_fails_delays_no_replacement_and_is_not_for
     assert old in site.get(CONFIG_MAP, "llm-kthena-pods-0")["data"]
     (log.folder / f"removed.{fault}").unlink()
     site.until(lambda: old not in site.get(CONFIG_MAP, "llm-kthena-pods-0")["data"], "the hook to succeed")
+
+
+def test_a_pod_is_told_of_although_a_quota_refuses_the_roster(site, log):
+    site.up(serving())
+    hard = {"count/configmaps": "1"}
+    site.apply({"apiVersion": "v1", "kind": QUOTA.kind, "metadata": {"name": "maps"}, "spec": {"hard": hard}})
+    site.until(lambda: site.get(QUOTA, "maps").get("status", {}).get("used"), "the quota")
+    site.apply(serving(plugins=[log.plugin()]))
+    site.condition("Reconciled", False, "CreateRefused")
+    (old,) = site.uids().values()
+
+    site.replace_pod("llm-0-server-0-0")
+
+    site.until(lambda: log.pods("removed", "uid") == [old], "the hook")
+
+
+def test_a_pod_that_only_loses_its_name_label_is_not_told_of(site, log):
+    site.up(serving(plugins=[log.plugin()], recoveryPolicy="None"))
+
+    site.patch(POD, "llm-0-server-0-0", {"metadata": {"labels": {Label.NAME: None}}})
+
+    site.until(site.uids, "the label to be put back")
+    site.settled()
+    assert log.calls("removed") == []
+
+
+def test_an_async_drain_hook_is_cancelled_when_its_unit_is_taken_back(site, log):
+    site.up(two_groups(plugin("async-drain", {"target": "Entry"}, folder=str(log.folder))))
+    site.scale(1)
+    site.until((log.folder / "started").exists, "the hook")
+
+    site.scale(2)
+
+    site.until((log.folder / "ended").exists, "the hook to be cancelled")
+    site.until(lambda: len(site.in_traffic()) == 2, "the group to be back in traffic")
 
 
 def test_the_roster_exists_only_for_the_hook_and_outlasts_a_typo(site, log):

@@ -13,14 +13,15 @@ from tests.simulation.cluster import Cool, Simulation, Warm
 from tests.simulation.oracle import is_labelled, uid
 from tests.simulation.scenarios import running
 from tests.support.plugins import CLASSES
+from tests.support.site import image
 from tests.support.specs import BY_ROLE, plugin, role, rolling, serving, template
 
 ROUTED = plugin("routed", drainSeconds=10)
 RESTART = format_time(1_800_000_000)
 
 
-def model(image="v1", groups=2, replicas=2, plugins=(ROUTED,), **spec):
-    roles = role("a", replicas, workers=1, pod=template(image)), role("b")
+def model(tag="v1", groups=2, replicas=2, plugins=(ROUTED,), **spec):
+    roles = role("a", replicas, workers=1, pod=template(tag)), role("b")
     return serving(*roles, replicas=groups, plugins=list(plugins), **spec)
 
 
@@ -102,6 +103,91 @@ def test_a_unit_that_has_failed_is_not_waited_for():
 
     assert "deletionTimestamp" in simulation.server.pods["llm-0-a-1-0"]["metadata"]
     assert "deletionTimestamp" not in simulation.server.pods["llm-1-a-1-0"]["metadata"]
+
+
+@pytest.mark.parametrize("pod", ["llm-1-a-0-0", "llm-1-a-0-1", "llm-0-a-0-0"])
+def test_a_missed_probe_cuts_no_drain_short_and_has_no_unit_stopped_without_one(pod):
+    chain = [ROUTED, plugin("cool")]
+    simulation = running(serving(role("a", workers=1), replicas=2, plugins=chain))
+    simulation.hooks = "hang"
+    after(edited(simulation, serving(role("a", workers=1), plugins=chain)), 20)
+
+    simulation.server.report(pod, "unready")
+    simulation.quiesce()
+    simulation.server.now += 50
+    simulation.quiesce()
+
+    assert not any("deletionTimestamp" in each["metadata"] for each in simulation.server.pods.values())
+
+
+def test_a_pod_that_is_stuck_terminating_with_its_label_holds_up_no_drain():
+    simulation = running(model(groups=1))
+    simulation.server.delete(POD, "llm-0-a-0-0")
+    simulation.server.apply(model(groups=0))
+    simulation.quiesce()
+
+    simulation.server.now += 10
+
+    assert "delete Pod llm-0-b-0-0" in simulation.quiesce()
+
+
+def test_a_lost_record_cuts_no_drain_short():
+    simulation = running(model())
+    after(edited(simulation, model(groups=1)), 1)
+
+    simulation.server.remove(CONFIG_MAP, "llm-kthena-record")
+
+    assert group(1) <= uids(after(simulation, 9)).keys()
+
+
+def test_a_stop_keeps_the_partition_when_groups_finish_draining_one_by_one():
+    spec = {"groups": 3, "rolloutStrategy": rolling(partition=1)}
+    simulation = running(model(**spec))
+    simulation.server.apply(model("v2", **spec))
+    simulation.settle()
+    simulation.server.report("llm-0-b-0-0", "crashed")
+
+    for manifest in (model("v2", annotations={names.STOP: "true"}, **spec), model("v2", **spec)):
+        simulation.server.apply(manifest)
+        simulation.settle()
+
+    assert [image(simulation.server.pods[f"llm-{n}-a-0-0"]) for n in range(3)] == ["v1", "v2", "v2"]
+
+
+def test_the_steering_plugins_drain_time_rules_a_stop_too():
+    chain = [ROUTED, plugin("progressive-rollout", drainSeconds=120)]
+    simulation = running(model(plugins=chain))
+
+    edited(simulation, model(plugins=chain, annotations={names.STOP: "true"}))
+
+    assert uids(after(simulation, 119)) and not uids(after(simulation, 1))
+
+
+class ShapingCool(Cool):
+    @hookimpl
+    def on_pod_create(self, pod):
+        pod["metadata"]["annotations"]["cooled"] = "yes"
+
+
+def test_a_plugin_that_shapes_pods_drains_them_in_the_rollout_that_removes_it(monkeypatch):
+    monkeypatch.setattr(cluster, "REGISTRY", Registry({"cool": ShapingCool}))
+    simulation = running(model(plugins=[plugin("cool")]))
+    before = set(uids(simulation).values())
+
+    edited(simulation, model(plugins=()))
+
+    assert simulation.warmed == before and before.isdisjoint(uids(simulation).values())
+
+
+def test_a_group_whose_ready_hooks_must_run_again_is_taken_back_all_the_same():
+    spec = {"groups": 3, "plugins": [ROUTED, plugin("warm"), plugin("cool")]}
+    simulation = running(model(**spec))
+    after(edited(simulation, model("v2", **spec)), 1)
+
+    simulation.server.report("llm-0-a-1-0", "unready")
+    simulation.quiesce()
+
+    assert group(1) | group(2) <= in_traffic(simulation)
 
 
 def test_a_draining_group_goes_back_into_traffic_when_another_fails():

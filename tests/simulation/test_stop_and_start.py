@@ -73,6 +73,26 @@ def test_each_roles_protected_replicas_get_their_own_revision(off):
     assert all_images(simulation) == ["a1", "a2", "b2", "b3"]
 
 
+@pytest.mark.parametrize("off", [{"annotations": STOP}, {"replicas": 0}], ids=["stop", "role-at-zero"])
+def test_groups_whose_protected_replicas_differ_each_get_their_own(off):
+    def both(manifest):
+        return manifest | {"spec": manifest["spec"] | {"replicas": 2}}
+
+    # Half updated, and then protected.
+    simulation, last = running(both(roles("a1", "b", (0, 0)))), both(roles("a2", "b", (2, 0)))
+    simulation.server.apply(both(roles("a2", "b", (0, 0))))
+    simulation.server.report("llm-1-a-0-0", "unready")
+    simulation.quiesce()
+    simulation.run_nodes()
+    simulation.quiesce()
+
+    for manifest in (last, both(roles("a2", "b", (2, 0), **off)), last):
+        simulation.server.apply(manifest)
+        simulation.settle()
+
+    assert [each for each in all_images(simulation) if each != "b"] == ["a1", "a2", "a2", "a1"]
+
+
 def test_scaling_down_and_up_pushes_no_running_group_out_of_the_partition():
     simulation = running(version("v1", replicas=5))
     for number in (0, 1):

@@ -174,6 +174,23 @@ class Witness(Plugin):
         self._note("event", event._asdict())
 
 
+class AsyncDrain(Plugin):
+    """A drain hook that never returns by itself."""
+
+    folder: str
+
+    def drain_limit(self):
+        return 600
+
+    @hookimpl
+    async def on_pod_drain(self):
+        await asyncio.to_thread(Path(self.folder, "started").touch)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.to_thread(Path(self.folder, "ended").touch)
+
+
 class SameHash(Plugin):
     @hookimpl
     def revision_hash(self):
@@ -183,6 +200,7 @@ class SameHash(Plugin):
 CLASSES = {
     "stamp": Stamp,
     "witness": Witness,
+    "async-drain": AsyncDrain,
     "gate": Gate,
     "async-gate": AsyncGate,
     "flaky": Flaky,

@@ -30,7 +30,6 @@ class Course(NamedTuple):
     steering: Steering | None
     request: str
     conditions: Sequence[Condition] = ()
-    drain_seconds: float | None = None
 
 
 def steer(ctx: PlanContext, strategy: Strategy, groups: Fleet[Group], current: str, effects: Effects) -> Course:
@@ -38,7 +37,9 @@ def steer(ctx: PlanContext, strategy: Strategy, groups: Fleet[Group], current: s
     last = ctx.record.steering
     if ctx.stopped:
         # A rollback must outlast a stop, or every group would come back on the revision that failed.
-        lasting = last and Steering(last.plugin, last.state, last.keep, unknown=last.unknown)
+        lasting = last and Steering(
+            last.plugin, last.state, last.keep, drain_seconds=last.drain_seconds, unknown=last.unknown
+        )
         return Course(strategy, lasting, ctx.record.request)
     if not ctx.valid:
         return Course(strategy, last, ctx.record.request)
@@ -59,9 +60,7 @@ def steer(ctx: PlanContext, strategy: Strategy, groups: Fleet[Group], current: s
     if step.check:
         _ask_for_checks(ctx, groups, step.check, effects)
     stored = _stored(plugin, step, last.unknown if last else b"")
-    return Course(
-        strategy if step.counts is None else Steered(step), stored, request, step.conditions, step.drain_seconds
-    )
+    return Course(strategy if step.counts is None else Steered(step), stored, request, step.conditions)
 
 
 def _stored(plugin: str, step: Step, unknown: bytes) -> Steering:
@@ -77,6 +76,7 @@ def _stored(plugin: str, step: Step, unknown: bytes) -> Steering:
         deadline=step.deadline,
         failure=next(failures, None),
         waiting=next(waits, None),
+        drain_seconds=step.drain_seconds,
         unknown=unknown,
     )
 

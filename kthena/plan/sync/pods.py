@@ -26,8 +26,6 @@ def existing_pods(
     can_render = not doomed and ctx.revisions.can_render(replica.revision, replica.role)
     blueprint = ctx.revisions.blueprint(replica.revision) if can_render else None
     unit = group.observed.record if group.draining else replica.record
-    # A replica that was draining alone stays out of traffic when its whole group begins to.
-    is_held = unit.held_since is not None and not (group.draining and replica.draining)
     # No pod of a replica is deleted while one of them may still be in traffic.
     needs = tuple((POD, pod.name) for pod in replica.pods.values() if pod.takes_requests) if doomed or dead else ()
     for pod in replica.pods.values():
@@ -35,7 +33,7 @@ def existing_pods(
             report_if_stuck(POD, pod, effects)
             continue
         metadata: Object = {}
-        may_serve = not unit.draining or (is_held and pod.serving is not None)
+        may_serve = not unit.draining or (unit.held_since is not None and pod.serving is not None)
         serving = group.revision if ctx.routed and replica.available and pod.takes_requests and may_serve else None
         if pod.serving != serving:
             metadata["labels"] = {Label.SERVING: serving and "true", Label.SERVING_REVISION: serving}

@@ -1,7 +1,7 @@
 """Keeps the roster up to date, and calls `on_pod_removed` for the pods in it that are gone."""
 
 from collections.abc import Iterable, Mapping
-from itertools import count
+from itertools import chain, count
 
 from kthena.api import names
 from kthena.k8s.kinds import CONFIG_MAP
@@ -40,7 +40,12 @@ def sync_roster(ctx: PlanContext, effects: Effects) -> tuple[Mapping[str, Listed
         )
         pages[name] = {uid: listed for uid, listed in entries if listed}
         seen.update(page.pods)
-    _add(pages, prefix, unlisted.values())
+    unstored = (
+        (uid, _updated(ctx, listeners, uid, listed, None, effects))
+        for uid, listed in ctx.snapshot.outcomes.roster.items()
+        if uid not in seen and uid not in unlisted
+    )
+    _add(pages, prefix, chain(unstored, ((uid, Listed.of(pod)) for uid, pod in unlisted.items())))
     writes = [
         store(ctx, name, {uid: listed.text for uid, listed in pods.items()})
         if pods
@@ -62,15 +67,28 @@ def _updated(
     pending = [call for call in listeners.removal_calls(uid, listed) if not has_passed(ctx, call.id, effects)]
     for call in pending:
         request_call(ctx, call, effects)
+    if pending and listed.name not in ctx.holdings.pods and _should_exist(ctx, listed.name):
+        # It may only have lost the label that the cache selects on.
+        effects.presumed_lost.append(listed.name)
     return listed if pending else None
 
 
-def _add(pages: dict[str, dict[str, Listed]], prefix: str, pods: Iterable[PodView]) -> None:
+def _should_exist(ctx: PlanContext, pod_name: str) -> bool:
+    place = names.parse_pod_name(ctx.serving.name, pod_name)
+    group = ctx.record.groups.get(place[0]) if place else None
+    if place is None or group is None or group.teardown:
+        return False
+    return any((each.role, ordinal) == place[1:3] and not each.teardown for ordinal, each in group.replicas)
+
+
+def _add(pages: dict[str, dict[str, Listed]], prefix: str, pods: Iterable[tuple[str, Listed | None]]) -> None:
     names_in_order = (f"{prefix}{number}" for number in count())
     page, size = dict[str, Listed](), _PAGE_BYTES
-    for pod in pods:
+    for uid, listed in pods:
+        if listed is None:
+            continue
         while size >= _PAGE_BYTES:
             page = pages.setdefault(next(names_in_order), {})
-            size = sum(len(listed.text) for listed in page.values())
-        page[pod.uid] = Listed.of(pod)
-        size += len(page[pod.uid].text)
+            size = sum(len(each.text) for each in page.values())
+        page[uid] = listed
+        size += len(listed.text)
