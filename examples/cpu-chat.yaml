@@ -33,7 +33,7 @@ spec:
                 image: ghcr.io/ggml-org/llama.cpp:server
                 args:
                   - --hf-repo
-                  - bartowski/SmolLM2-135M-Instruct-GGUF:F16  # each pod downloads its 270 MB
+                  - bartowski/SmolLM2-135M-Instruct-GGUF:Q8_0  # each pod downloads its 145 MB
                   - --alias
                   - smollm
                   - --host
@@ -43,6 +43,8 @@ spec:
                   - --ctx-size
                   - "1024"
                   - --threads
+                  - "1"
+                  - --parallel
                   - "1"
                   - --metrics  # for request-drain
                 ports:

@@ -13,7 +13,10 @@ _FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safet
 
 
 def convert(folder):
-    source, path = Path(snapshot_download(REPOSITORY, allow_patterns=_FILES)), folder / "SmolLM2-135M-Instruct-f16.gguf"
+    source, path = (
+        Path(snapshot_download(REPOSITORY, allow_patterns=_FILES)),
+        folder / "SmolLM2-135M-Instruct-Q8_0.gguf",
+    )
     config, tokenizer, chat = (json.loads((source / name).read_bytes()) for name in _FILES[:3])
     writer = gguf.GGUFWriter(path, "llama")
     _describe(writer, config)
@@ -61,5 +64,5 @@ def _add_weights(writer, config, stored):
             # The rotary embedding pairs row i of a head with row i + half here, and neighbouring rows in llama.cpp.
             rows = np.arange(len(weights)).reshape(-1, 2, half).transpose(0, 2, 1).ravel()
             weights = weights[rows]
-        narrowed = weights.astype(np.float16) if weights.ndim > 1 else weights
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), narrowed)
+        kind = gguf.GGMLQuantizationType.Q8_0 if weights.ndim > 1 else gguf.GGMLQuantizationType.F32
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), gguf.quantize(weights, kind), raw_dtype=kind)

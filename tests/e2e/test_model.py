@@ -26,7 +26,7 @@ def test_a_real_model_streams_through_the_gateway_before_during_and_after_a_roll
 
     alias = f"/spec/template/roles/0/entryTemplate/spec/containers/0/args/{engine['args'].index('--alias') + 1}"
     # Short answers, so that one pod on one core keeps up.
-    with Load(url, max_tokens=1) as load:
+    with Load(url, timeout=90, max_tokens=1) as load:
         site.patch(MODEL_SERVING, "smollm", [{"op": "replace", "path": alias, "value": "smollm-next"}])
         site.until(lambda: not uids.items() & site.uids("smollm").items(), "the old pods to be gone", "smollm")
         site.available("smollm")
