@@ -21,8 +21,9 @@ from plugins_builtin.endpoint_picker import model_pods, rbac
 from plugins_builtin.endpoint_picker.flags import has_flag
 from plugins_builtin.endpoint_picker.health import PICKER_READY, picker_condition
 from plugins_builtin.endpoint_picker.istio import DESTINATION_RULE
+from plugins_builtin.endpoint_picker.model_ports import ModelPorts
 from plugins_builtin.endpoint_picker.old_sidecars import OldSidecars
-from plugins_builtin.endpoint_picker.options import Options, PickerSettings, Sidecar, options_in
+from plugins_builtin.endpoint_picker.options import Options, PickerSettings, Sidecar
 from plugins_builtin.endpoint_picker.pod import pod_spec, ports
 from plugins_builtin.endpoint_picker.pools import (
     ALPHA_POOL,
@@ -153,15 +154,15 @@ class EndpointPicker(Options):
 
     @hookimpl
     def describe_picker(self, ctx: Context) -> Picker:
-        port, role = self.target_port(ctx), self.decode_role if self.split(ctx.model_serving) else None
+        role = self.decode_role if self.split(ctx.model_serving) else None
         if not isinstance(ctx, ServingContext):
-            return Picker(port=port, role=role)
+            return Picker(port=self.target_port(ctx), role=role)
         if self.pool_ref is not None:
             pools: dict[str | None, str] = {None: self.pool_ref.name}
         else:
             pools = {revision: pool_name(ctx, revision) for revision in self._offered(ctx)}
         return Picker(
-            port=port,
+            port=ModelPorts(self, ctx).port(None),
             role=role,
             kinds=served_kinds(ctx),
             backends=pools,
@@ -192,12 +193,11 @@ class EndpointPicker(Options):
         return [*leaving] if is_starting and leaving else [None]
 
     def _pools(self, ctx: ServingContext, revision: str | None, name: str, pods: dict[str, str]) -> Iterator[Object]:
-        own = at_revision(ctx, revision)
-        port = (options_in(own) or self).target_port(own)
+        model = ModelPorts(self, ctx)
         service, labels = (service_name(ctx, revision), ports(self)["grpc"]), app_labels(ctx, rbac.COMPONENT)
         # With neither CRD installed, return the v1 pool anyway, so that the core reports the missing CRD.
         for kind in served_kinds(ctx) or [POOL]:
-            yield pool(kind, name, labels, pods, port, service)
+            yield model.remember(pool(kind, name, labels, pods, model.port(revision), service))
 
     @hookimpl
     def check_rollout(self, revision: str, ctx: ServingContext) -> Check:
@@ -237,6 +237,8 @@ class EndpointPicker(Options):
                 missing = missing_crd(POOL_READY, ALPHA_POOL if POOL in served else POOL)
                 remedy = f", or set sidecar.poolGroup to {served[0].group}"
                 return not_ready(POOL_READY, missing.reason, missing.message + remedy)
+        if differing := ModelPorts(self, ctx).disagreement():
+            return differing
         has_route = bool(ctx.routes())
         if self.pool_ref is not None:
             return pool_condition(ctx, self.pool_ref.name, routed=has_route, external=True)

@@ -40,6 +40,11 @@ def pool(
     return manifest(kind, name, labels, spec=spec)
 
 
+def port_of(found: Object) -> int | None:
+    spec = found.get("spec", {})
+    return next((int(each["number"]) for each in spec.get("targetPorts", ())), spec.get("targetPortNumber"))
+
+
 def pool_condition(ctx: Context, name: str, *, routed: bool, external: bool = False) -> Condition:
     """`routed` says that our route refers to the pool. One that nothing refers to never gets a parent."""
     versions = [found for kind in served_kinds(ctx) if (found := ctx.cluster.get(kind, name))]

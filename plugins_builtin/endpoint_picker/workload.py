@@ -9,7 +9,8 @@ from plugins_builtin.endpoint_picker import scheduling
 from plugins_builtin.endpoint_picker.deployments import POD_DIGEST, has_available_pod, is_rolled_out
 from plugins_builtin.endpoint_picker.flags import add_flag, switch, take_flags
 from plugins_builtin.endpoint_picker.istio import DESTINATION_RULE, destination_rule
-from plugins_builtin.endpoint_picker.options import Options, options_in
+from plugins_builtin.endpoint_picker.model_ports import ModelPorts
+from plugins_builtin.endpoint_picker.options import Options
 from plugins_builtin.endpoint_picker.pod import PORTS, has_tokenizer, pod_spec, ports
 from plugins_builtin.endpoint_picker.pools import ALPHA_POOL, pool_name, served_kinds
 from plugins_builtin.endpoint_picker.rbac import COMPONENT, model_secrets, picker_account
@@ -222,8 +223,7 @@ class Workload:
 
         The annotation is a digest of the image, the role split and the text. If any of them changed, start afresh.
         """
-        own = at_revision(self.ctx, self.revision)
-        split = (options_in(own) or self.options).split(own.model_serving) is not None
+        split = ModelPorts(self.options, self.ctx).is_split(self.revision)
         running = self._running_config()
         kept = running and annotation(self.live, _DEFAULT_CONFIG) == digest([image, split, running])
         text = running if running and kept else scheduling.default_text(split=split)
