@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from kthena import (
     CONFIG_MAP,
@@ -166,7 +166,7 @@ class EndpointPicker(Options):
             role=role,
             kinds=served_kinds(ctx),
             backends=pools,
-            unavailable=[revision for revision in pools if revision and not is_available(ctx, revision)],
+            unavailable=self._unavailable(ctx, pools),
             external=self.pool_ref is not None,
         )
 
@@ -188,9 +188,18 @@ class EndpointPicker(Options):
         if _by_revision(ctx):
             return running
         # Some gateways fail every request for a pool with no picker, so a route does not move to one too early.
-        is_starting = ctx.steered and self.replicas != 0 and not is_available(ctx, None)
+        routed = _routed_names(ctx)
+        if pool_name(ctx, None) in routed or self.replicas == 0 or is_available(ctx, None):
+            return [None]
         leaving = [revision for revision in running if revision]
-        return [*leaving] if is_starting and leaving else [None]
+        return [*leaving] if leaving or (routed and serving_groups(ctx)) else [None]
+
+    def _unavailable(self, ctx: ServingContext, offered: Iterable[str | None]) -> list[str]:
+        revisions = [revision for revision in offered if revision]
+        # With no replicas no picker will come. If the route is on such pools already, a new revision has to join it.
+        if self.replicas == 0 and any(pool_name(ctx, revision) in _routed_names(ctx) for revision in revisions):
+            return []
+        return [revision for revision in revisions if not is_available(ctx, revision)]
 
     def _pools(self, ctx: ServingContext, revision: str | None, name: str, pods: dict[str, str]) -> Iterator[Object]:
         model = ModelPorts(self, ctx)

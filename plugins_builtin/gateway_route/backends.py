@@ -102,9 +102,10 @@ def awaited_revision(ctx: ServingContext, picker: Picker | None, wanted: Object)
     routed, serving = _names_in(wanted), serving_groups(ctx)
     if picker is None:
         names = {revision: service_name(ctx, revision) for revision in serving if ctx.steered}
-    elif picker.kinds and picker.backends.get(None) not in routed:
+    elif picker.backends.get(None) not in routed and not routed.isdisjoint(picker.backends.values()):
         names = {revision: picker.backends.get(revision) or picker.backends.get(None, "") for revision in serving}
     else:
+        # The shared pool reaches every revision, and so does the Service that stands in while no pool is routed.
         names = {}
     return next((f"revision {each} to join the route" for each, name in names.items() if name not in routed), None)
 
