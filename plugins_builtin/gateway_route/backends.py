@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 
 from kthena import SERVICE, Context, Kind, Picker, ServingContext, percentages
 from plugins_builtin.gateway_route.health import awaited_uptake, refuses_backend_kind
-from plugins_builtin.routing.backends import MAX_BACKENDS, serving_groups
+from plugins_builtin.routing.backends import MAX_BACKENDS, live_revisions, serving_groups
 from plugins_builtin.routing.kinds import ENDPOINT_SLICE, HTTP_ROUTE
 from plugins_builtin.routing.names import backend_name
 from plugins_builtin.routing.objects import PREFIX, Object, annotate, annotation
 
 POOL_VERSION = PREFIX + "pool-version"
 FORMER_BACKENDS = PREFIX + "former-backends"
+POOLS = PREFIX + "pools"
 _SERVICE_NAME = "kubernetes.io/service-name"
 Shares = dict[str | None, int]
 """Weights by revision. `None` is the backend over all of them."""
@@ -41,6 +42,16 @@ def note_former_backends(ctx: Context, wanted: Object) -> None:
 def _names_in(route: Object) -> set[str]:
     rules = route.get("spec", {}).get("rules", ())
     return {backend["name"] for rule in rules for backend in rule.get("backendRefs", ())}
+
+
+def was_shared(ctx: Context) -> bool:
+    return annotation(ctx.cluster.get(HTTP_ROUTE, route_name(ctx)), POOLS) == "shared"
+
+
+def rests_on_one_pool(ctx: ServingContext) -> bool:
+    """No rollout is under way, and the route in the cluster has one pool."""
+    pools = routed_names(ctx) - {service_name(ctx, each) for each in (None, ctx.update_revision)}
+    return len(pools) == 1 and live_revisions(ctx) == [ctx.update_revision]
 
 
 def service_name(ctx: ServingContext, revision: str | None) -> str:

@@ -128,9 +128,15 @@ class GatewayRoute(Plugin):
             yield health.route_condition(ctx, self._route(ctx, ctx.picker()))
 
     def _weighs_pools(self, ctx: ServingContext) -> bool:
-        if self.pools == "auto":
-            return _ONE_POOL_ONLY.isdisjoint(health.controllers(ctx, route_name(ctx)))
-        return self.pools == "weighted"
+        if self.pools != "auto":
+            return self.pools == "weighted"
+        controllers, was_shared = health.controllers(ctx, route_name(ctx)), backends.was_shared(ctx)
+        if not controllers:
+            return not was_shared
+        if _ONE_POOL_ONLY.isdisjoint(controllers):
+            return True
+        # One revision's pool works on any gateway, and replacing its picker would cut the answers under way.
+        return ctx.steered and not was_shared and backends.rests_on_one_pool(ctx)
 
     def _port(self, picker: Picker | None) -> int:
         return picker.port if picker else self.port or DEFAULT_PORT
@@ -157,6 +163,8 @@ class GatewayRoute(Plugin):
         if self.hostnames:
             spec["hostnames"] = self.hostnames
         route = manifest(HTTP_ROUTE, route_name(ctx), app_labels(ctx, _COMPONENT), spec=spec)
+        if picker and not self._weighs_pools(ctx):
+            annotate(route, backends.POOLS, "shared")
         if version:
             annotate(route, backends.POOL_VERSION, version)
         backends.note_former_backends(ctx, stamp(route))
