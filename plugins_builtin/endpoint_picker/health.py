@@ -9,15 +9,18 @@ from plugins_builtin.routing.objects import Object
 PICKER_READY = "SchedulerWorkloadReady"
 
 
-def picker_condition(workload: Workload) -> Condition:
-    wanted, live, what = workload.wanted, workload.live, f"Deployment {workload.name}"
-    both = [each for each in (workload.live_stand_in, live) if each]
-    # The old pod serves through an edit, but an edit that never comes up must show.
-    for each in both:
+def stuck_condition(workload: Workload) -> Condition | None:
+    """An old pod or another picker may serve meanwhile, but a picker that never comes up must show."""
+    for each in filter(None, (workload.live_stand_in, workload.live)):
         if not is_behind(each) and not is_rolled_out(each) and (stuck := _deadline_exceeded(each)):
             return stuck
+    return None
+
+
+def picker_condition(workload: Workload) -> Condition:
+    wanted, live, what = workload.wanted, workload.live, f"Deployment {workload.name}"
     # Standbys never turn ready, so the Deployment's own verdict is no good above one replica.
-    if any(map(has_available_pod, both)):
+    if any(map(has_available_pod, (workload.live_stand_in, live))):
         return ready(PICKER_READY)
     if live is None or not workload.ctx.cluster.is_applied(wanted) or is_behind(live):
         return not_ready(PICKER_READY, "Progressing", f"{what} is being {'updated' if live else 'created'}")
@@ -25,7 +28,7 @@ def picker_condition(workload: Workload) -> Condition:
     if available.get("status") == "True":
         if not workload.replicas:
             return ready(PICKER_READY)
-        # With a leader, the Deployment is content with no pod at all.
+        # With a leader, maxUnavailable is 100%, so Available is True even when no pod is.
         available = {}
     message = f"{what}: {available.get('message') or 'no pod is available'}"
     # This is where a quota or Pod Security says why there is no pod at all.

@@ -19,7 +19,7 @@ from kthena import (
 )
 from plugins_builtin.endpoint_picker import model_pods, rbac
 from plugins_builtin.endpoint_picker.flags import has_flag
-from plugins_builtin.endpoint_picker.health import PICKER_READY, picker_condition
+from plugins_builtin.endpoint_picker.health import PICKER_READY, picker_condition, stuck_condition
 from plugins_builtin.endpoint_picker.istio import DESTINATION_RULE
 from plugins_builtin.endpoint_picker.model_ports import ModelPorts
 from plugins_builtin.endpoint_picker.old_sidecars import OldSidecars
@@ -219,10 +219,7 @@ class EndpointPicker(Options):
 
     @hookimpl
     def status_conditions(self, ctx: ServingContext) -> Iterator[Condition]:
-        # Ignore the pickers of revisions that serve nothing yet, or every rollout would turn Ready False.
-        offered, serving = self._offered(ctx), serving_groups(ctx)
-        workloads = [each for each in self._workloads(ctx) if each.revision in offered]
-        needed = [each for each in workloads if each.revision is None or each.revision in serving] or workloads
+        needed = self._needed(ctx)
         yield stopped(POOL_READY) if ctx.stopped else self._pool_condition(ctx, needed)
         if self.pool_ref is None:
             yield stopped(PICKER_READY) if ctx.stopped else self._picker_condition(ctx, needed)
@@ -236,6 +233,14 @@ class EndpointPicker(Options):
             yield Condition("SidecarAccountBound", None, "AccountNotListed", message)
         if not ctx.stopped:
             yield from OldSidecars(ctx).conditions()
+
+    def _needed(self, ctx: ServingContext) -> list[Workload]:
+        """The pickers that requests depend on. Judging one that is still starting would fail Ready in every rollout."""
+        running, offered, routed = self._workloads(ctx), self._offered(ctx), _routed_names(ctx)
+        serving = {None, *serving_groups(ctx)}
+        used = [each for each in running if pool_name(ctx, each.revision) in routed]
+        workloads = used or [each for each in running if each.revision in offered] or running
+        return [each for each in workloads if each.revision in serving] or workloads
 
     def _pool_condition(self, ctx: ServingContext, workloads: list[Workload]) -> Condition:
         served = served_kinds(ctx)
@@ -252,7 +257,7 @@ class EndpointPicker(Options):
         if self.pool_ref is not None:
             return pool_condition(ctx, self.pool_ref.name, routed=has_route, external=True)
         names, routed = [pool_name(ctx, each.revision) for each in workloads], _routed_names(ctx)
-        is_sole = has_route and not _by_revision(ctx)
+        is_sole = has_route and not _by_revision(ctx) and None in self._offered(ctx)
         found = [pool_condition(ctx, name, routed=name in routed or is_sole) for name in names]
         return worst(found, found[0] if found else ready(POOL_READY))
 
@@ -263,7 +268,8 @@ class EndpointPicker(Options):
         if self._account_is_taken(ctx):
             return not_ready(PICKER_READY, "NameTaken", f"ServiceAccount {account} is not this ModelServing's")
         try:
-            return worst(map(picker_condition, workloads), ready(PICKER_READY))
+            stuck = filter(None, map(stuck_condition, self._workloads(ctx)))
+            return worst([*stuck, *map(picker_condition, workloads)], ready(PICKER_READY))
         except ConfigNotFoundError as error:
             return not_ready(PICKER_READY, "ConfigNotFound", str(error))
 
