@@ -99,7 +99,7 @@ class ModelRoute(SplitsRoles):
 
     @hookimpl
     def describe_route(self, ctx: Context) -> Route | None:
-        """The router picks pods itself. A picker would take this route's port, and wait for it to use its backends."""
+        """Hidden from pickers, since the router uses none. A picker would copy the port and wait to be routed to."""
         has_picker = any(hasattr(plugin, "describe_picker") for plugin in ctx.plugins.values())
         return None if has_picker else Route(port=self.port)
 

@@ -129,7 +129,8 @@ class EndpointPicker(Options):
                 if obj["kind"] == DEPLOYMENT.kind:
                     old.remember(obj)
                 yield obj
-            # While Istio cannot reach the picker, requests go unsplit. That is better than 403 for each.
+            # An old sidecar answers 403 to split requests. Without the rule Istio cannot reach the picker, so it
+            # sends requests unsplit, and they succeed.
             if not old.are_behind(workload.revision):
                 yield from workload.destination_rules()
         revisions = [workload.revision for workload in workloads]
@@ -144,8 +145,9 @@ class EndpointPicker(Options):
 
     @hookimpl
     def drain_traffic(self, ctx: ServingContext) -> Drain | None:
-        """The time is the route's to say. A route that the user has written gets the default."""
-        return None if ctx.routes() else Drain()
+        """A route plugin sets the drain time. With none, the route is hand-written, so ask for the default time."""
+        others = (plugin for plugin in ctx.plugins.values() if not isinstance(plugin, Options))
+        return None if ctx.routes() or any(plugin.routes_traffic for plugin in others) else Drain()
 
     @hookimpl
     def simulate_status(self, obj: Object) -> Object | None:

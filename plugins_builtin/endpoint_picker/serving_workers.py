@@ -10,8 +10,8 @@ from plugins_builtin.routing.objects import Object
 def takes_requests(labels: Mapping[str, str], spec: Object, ctx: Context) -> bool:
     if Label.TAKES_REQUESTS in labels:
         return labels[Label.TAKES_REQUESTS] == "true"
-    # That plugin sets the label, but may be listed later. A wrapper could wait for it, but would hide the sidecar
-    # from the operator's mandatory plugins.
+    # engine-rendezvous may run after us, so work out whether it will set the label. We cannot add the sidecar after
+    # all other plugins instead, because the operator's mandatory plugins must see it.
     return "engine-rendezvous" in ctx.plugins and any(map(_is_balanced_outside, spec.get("containers", ())))
 
 

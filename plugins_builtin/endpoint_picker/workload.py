@@ -185,7 +185,7 @@ class Workload:
         self._add_flags(main)
         add_flag(main, *config)
         if stand_in:
-            # The last one counts, wherever the author put theirs.
+            # A stand-in must not wait for the Lease. The last flag wins, so this overrides one in the template.
             main["args"] = [*main["args"], f"--{_ELECTION}=false"]
         annotate(deployment, POD_DIGEST, digest(template))
         return stamp(deployment, ignoring=["replicas"] if options.replicas is None else [])
