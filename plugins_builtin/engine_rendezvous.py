@@ -5,6 +5,7 @@ from plugins_builtin.engines import flags
 from plugins_builtin.engines.command import API_SERVER_MODULE, Container, not_found, starts_ray
 from plugins_builtin.engines.flags import Engine
 from plugins_builtin.engines.layout import Layout
+from plugins_builtin.routing.roles import picker_skips_workers
 
 _ENTRY = "$(ENTRY_ADDRESS)"
 # vLLM's own defaults. SGLang has none, and also takes the next few ports.
@@ -44,7 +45,7 @@ class EngineRendezvous(Plugin):
             if API_SERVER_MODULE in command.launcher:
                 raise InvalidSpecError(f"{API_SERVER_MODULE} ignores {flags.HEADLESS}; start workers with `vllm serve`")
             _drop_network_probes(engine)
-        if command.is_balanced_outside and not ctx.is_entry:
+        if command.is_balanced_outside and not ctx.is_entry and not picker_skips_workers(ctx):
             pod["metadata"]["labels"].setdefault(Label.TAKES_REQUESTS, "true")
         command.append([str(word) for pair in missing.items() for word in pair if word is not None])
 

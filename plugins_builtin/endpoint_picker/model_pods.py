@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from kthena import Context, Pod, PodContext, Problem, Role
+from kthena import Condition, Context, Label, Pod, PodContext, Problem, Role
 from plugins_builtin.endpoint_picker.options import Options, Sidecar, options_in
 from plugins_builtin.endpoint_picker.rbac import own_sidecar_account
-from plugins_builtin.endpoint_picker.serving_workers import has_serving_workers, takes_requests
+from plugins_builtin.endpoint_picker.serving_workers import has_serving_workers, takes_requests, written_labels
 from plugins_builtin.endpoint_picker.sidecar import SIDECAR, connector_problems, sidecar_container
 from plugins_builtin.endpoint_picker.template import account_of, containers_by_path
 from plugins_builtin.routing.config import DEFAULT_PORT
@@ -23,6 +23,8 @@ def shape(options: Options, pod: Pod, ctx: PodContext) -> None:
     phase = {split.prefill: "prefill", split.decode: "decode"}.get(ctx.role_name, "none") if split else "both"
     pod["metadata"]["labels"].setdefault(ROLE_LABEL, phase)
     spec = pod["spec"]
+    if not ctx.is_entry and _why_left_out(options, ctx.role, ctx):
+        pod["metadata"]["labels"][Label.TAKES_REQUESTS] = "false"
     if phase != "decode" or not (ctx.is_entry or takes_requests(pod["metadata"]["labels"], spec, ctx)):
         return
     if account_of(spec) is None:
@@ -57,7 +59,7 @@ def sidecars_in(ctx: Context) -> Iterator[tuple[Sidecar, str]]:
     if role.worker_replicas and role.worker_template:
         named = account_of(role.worker_template.spec)
         # Any plugin may label a worker as taking requests, and the pod cannot be created without its account.
-        if named is None or has_serving_workers(role, ctx):
+        if named is None or (has_serving_workers(role, ctx) and not _why_left_out(options, role, ctx)):
             yield options.sidecar, named or own_sidecar_account(ctx)
 
 
@@ -66,12 +68,36 @@ def split_problems(options: Options, ctx: Context) -> Iterator[Problem]:
         return
     yield from connector_problems(options.sidecar)
     for index, role in enumerate(ctx.model_serving.spec.template.roles):
-        workers = role.worker_template if has_serving_workers(role, ctx) else None
+        is_asked_for = role.worker_replicas and written_labels(role).get(Label.TAKES_REQUESTS) == "true"
+        workers = role.worker_template if is_asked_for else None
         if workers and ctx.scope.target == "Entry":
             yield Problem("scope.target", f"cannot be Entry, since the workers of {role.name} take requests too")
         for key, template in (("entryTemplate", role.entry_template), ("workerTemplate", workers)):
             if role.name == split.decode and template and not has_sidecar(template.spec):
                 yield from _decode_problems(options.sidecar, template.spec, f"spec.template.roles[{index}].{key}.spec")
+
+
+def worker_conditions(options: Options, ctx: Context) -> Iterator[Condition]:
+    reasons = [
+        f"the workers of {role.name} get no requests: {why}"
+        for role in ctx.model_serving.spec.template.roles
+        if (why := _why_left_out(options, role, ctx))
+    ]
+    if reasons:
+        yield Condition("WorkersTakeRequests", False, "CannotSplit", "; ".join(reasons))
+
+
+def _why_left_out(options: Options, role: Role, ctx: Context) -> str | None:
+    """For workers that only their engine's flags would put in traffic. The spec is valid without them."""
+    split, template = options.split(ctx.model_serving), role.worker_template
+    if not (split and template and has_serving_workers(role, ctx)) or Label.TAKES_REQUESTS in written_labels(role):
+        return None
+    if ctx.scope.target == "Entry":
+        return "endpoint-picker's scope.target is Entry"
+    if role.name != split.decode or has_sidecar(template.spec):
+        return None
+    problems = _decode_problems(options.sidecar, template.spec, "workerTemplate.spec")
+    return next((f"{problem.path} {problem.message}" for problem in problems), None)
 
 
 def _decode_problems(sidecar: Sidecar, spec: Object, path: str) -> Iterator[Problem]:

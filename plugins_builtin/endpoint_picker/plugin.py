@@ -235,6 +235,7 @@ class EndpointPicker(Options):
             yield Condition("SidecarAccountBound", None, "AccountNotListed", message)
         if not ctx.stopped:
             yield from OldSidecars(ctx).conditions()
+            yield from model_pods.worker_conditions(self, ctx)
 
     def _needed(self, ctx: ServingContext) -> list[Workload]:
         """The pickers that requests depend on. Judging one that is still starting would fail Ready in every rollout."""

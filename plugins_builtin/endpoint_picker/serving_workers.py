@@ -18,7 +18,12 @@ def takes_requests(labels: Mapping[str, str], spec: Object, ctx: Context) -> boo
 def has_serving_workers(role: Role, ctx: Context) -> bool:
     if not (role.worker_replicas and (template := role.worker_template)):
         return False
-    return takes_requests((template.metadata and template.metadata.labels) or {}, template.spec, ctx)
+    return takes_requests(written_labels(role), template.spec, ctx)
+
+
+def written_labels(role: Role) -> Mapping[str, str]:
+    template = role.worker_template
+    return (template and template.metadata and template.metadata.labels) or {}
 
 
 def _is_balanced_outside(container: Object) -> bool:

@@ -5,10 +5,20 @@ from typing import NamedTuple
 
 from kthena import Context, ModelServing, Plugin, Problem
 
+_PICKER = "endpoint-picker"
+
 
 class Split(NamedTuple):
     prefill: str
     decode: str
+
+
+def picker_skips_workers(ctx: Context) -> bool:
+    """endpoint-picker splits requests, but its scope keeps it from giving workers the label and sidecar for that."""
+    picker, serving = ctx.plugins.get(_PICKER), ctx.model_serving
+    if not (isinstance(picker, SplitsRoles) and picker.split(serving)):
+        return False
+    return any(each.name == _PICKER and each.scope and each.scope.target == "Entry" for each in serving.spec.plugins)
 
 
 class SplitsRoles(Plugin):
