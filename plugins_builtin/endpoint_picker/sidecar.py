@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from kthena import Context, Problem
 from plugins_builtin.endpoint_picker.options import Sidecar
 from plugins_builtin.endpoint_picker.pod import hardened, probe
-from plugins_builtin.endpoint_picker.pools import POOL, allow_list_name, pool_name
+from plugins_builtin.endpoint_picker.pools import allow_list_name, pool_name
 from plugins_builtin.routing.objects import Object
 
 SIDECAR = "llm-d-routing-sidecar"
@@ -22,34 +22,34 @@ _CONNECTORS = {
 }
 
 
-def _version(sidecar: Sidecar) -> tuple[int, int] | None:
-    found = _TAG.search(sidecar.image)
+def _version(image: str) -> tuple[int, int] | None:
+    found = _TAG.search(image)
     return (int(found[1]), int(found[2])) if found else None
 
 
-def _is_old(sidecar: Sidecar) -> bool:
-    version = _version(sidecar)
+def is_old(image: str) -> bool:
+    version = _version(image)
     # Later versions are published under another name.
-    return version < _CURRENT if version else "/llm-d-routing-sidecar" in sidecar.image
+    return version < _CURRENT if version else "/llm-d-routing-sidecar" in image
 
 
-def refuses_prefill(sidecar: Sidecar) -> bool:
-    """Its allow-list stays empty, so it answers 403 to every request that names a prefill pod."""
-    return _is_old(sidecar) and sidecar.pool_group == POOL.group
+def is_current(image: str) -> bool:
+    """An image of unknown version is neither old nor current."""
+    return (_version(image) or (0, 0)) >= _CURRENT
 
 
 def connector_problems(sidecar: Sidecar) -> Iterator[Problem]:
-    version = _version(sidecar)
+    version = _version(sidecar.image)
     if version in _CONNECTORS and sidecar.connector not in (known := _CONNECTORS[version]):
         message = f"{sidecar.connector!r} is unknown to {sidecar.image}, which has: {', '.join(known)}"
         yield Problem("config.sidecar.connector", message)
 
 
 def sidecar_container(sidecar: Sidecar, ctx: Context) -> Object:
-    namespace, version = ctx.model_serving.namespace, _version(sidecar)
+    namespace, version = ctx.model_serving.namespace, _version(sidecar.image)
     container = hardened(SIDECAR, sidecar.image)
     flags: dict[str, int | str] = {"port": sidecar.port}
-    if _is_old(sidecar) and (version is None or version < _NEW_FLAGS):
+    if is_old(sidecar.image) and (version is None or version < _NEW_FLAGS):
         flags |= {"vllm-port": sidecar.engine_port, "connector": sidecar.connector}
         env = {"INFERENCE_POOL_NAME": sidecar.pool or pool_name(ctx, None), "INFERENCE_POOL_NAMESPACE": namespace}
         container["env"] = [{"name": name, "value": value} for name, value in env.items()]
