@@ -219,7 +219,7 @@ def test_a_pool_joins_when_its_picker_is_up_and_stays_while_that_restarts():
 
     new = bench.up(version("app:v2", route(), picker(), hold(1, 2))).revision
     assert bench.weights() == {pool(old): 100}
-    assert f"llm-{new}-kthena-router-scheduler" in message(bench, "SchedulerWorkloadReady")
+    assert verdict(bench, "SchedulerWorkloadReady") == ("True", "Ready")
     bench.start_picker(new)
     assert bench.weights() == bench.weights(2) == {pool(old): 67, pool(new): 33}
     assert bench.selected(bench.get(POOL, pool(new))["spec"]["selector"]["matchLabels"]) == bench.pods_of(new)
@@ -254,7 +254,7 @@ def test_the_one_picker_serves_until_every_revisions_own_is_up():
     assert bench.weights() == {pool(old): 67, pool(new): 33}
     assert PICKER not in bench.names(DEPLOYMENT)
 
-    bench.up(version("app:v2", route(), picker()))
+    bench.up(version("app:v2", route(), picker())).start_picker()
     assert (bench.weights(), bench.names(DEPLOYMENT)) == ({SHARED_POOL: 100}, [PICKER])
 
 

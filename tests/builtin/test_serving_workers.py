@@ -4,7 +4,7 @@ import pytest
 
 from kthena import Label
 from kthena.testing import Rejected, check_contract, render
-from tests.builtin.serving_bench import ACCOUNT, POOL, SHARED_POOL, Bench, picker, route
+from tests.builtin.serving_bench import ACCOUNT, POOL, SHARED_POOL, Bench, message, picker, route, verdict
 from tests.support.specs import plugin, role, serving, template
 
 RENDEZVOUS = plugin("engine-rendezvous")
@@ -75,8 +75,22 @@ def test_the_workers_sidecar_has_an_account_when_only_the_entry_names_one():
     assert "llm-sidecar-sa" in Bench().up(serving(*roles, plugins=[picker()])).names(ACCOUNT)
 
 
-def test_a_worker_on_the_sidecars_port_or_out_of_scope_is_refused():
-    roles = split(engine(HYBRID), entry=engine(HYBRID, "--port=8001"))
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("flags", "scope", "why"), [([], {}, "default port 8000"), (["--port=8001"], {"target": "Entry"}, "scope.target")]
+)
+def test_a_worker_that_cannot_split_is_left_out_of_traffic(flags, scope, why, order):
+    roles = split(engine(HYBRID, *flags), entry=engine(HYBRID, "--port=8001"))
+
+    bench = Bench().up(serving(*roles, plugins=[RENDEZVOUS, picker() | {"scope": scope}][::order]))
+
+    assert in_pool(bench) == ["llm-0-decode-0-0", "llm-0-prefill-0-0"]
+    assert verdict(bench, "WorkersTakeRequests") == ("False", "CannotSplit")
+    assert why in message(bench, "WorkersTakeRequests")
+
+
+def test_a_labelled_worker_on_the_sidecars_port_or_out_of_scope_is_refused():
+    roles = split(engine(HYBRID) | LABELLED, entry=engine(HYBRID, "--port=8001"))
     with pytest.raises(Rejected, match=r"workerTemplate.spec.containers\[0\]: runs vLLM on its default port"):
         render(serving(*roles, plugins=[picker(), RENDEZVOUS]))
 
