@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from kthena import (
     CONFIG_MAP,
@@ -19,10 +19,11 @@ from kthena import (
 )
 from plugins_builtin.endpoint_picker import model_pods, rbac
 from plugins_builtin.endpoint_picker.flags import has_flag
-from plugins_builtin.endpoint_picker.health import PICKER_READY, picker_condition
+from plugins_builtin.endpoint_picker.health import PICKER_READY, picker_condition, stuck_condition
 from plugins_builtin.endpoint_picker.istio import DESTINATION_RULE
+from plugins_builtin.endpoint_picker.model_ports import ModelPorts
 from plugins_builtin.endpoint_picker.old_sidecars import OldSidecars
-from plugins_builtin.endpoint_picker.options import Options, PickerSettings, Sidecar, options_in
+from plugins_builtin.endpoint_picker.options import Options, PickerSettings, Sidecar
 from plugins_builtin.endpoint_picker.pod import pod_spec, ports
 from plugins_builtin.endpoint_picker.pools import (
     ALPHA_POOL,
@@ -128,7 +129,8 @@ class EndpointPicker(Options):
                 if obj["kind"] == DEPLOYMENT.kind:
                     old.remember(obj)
                 yield obj
-            # While Istio cannot reach the picker, requests go unsplit. That is better than 403 for each.
+            # An old sidecar answers 403 to split requests. Without the rule Istio cannot reach the picker, so it
+            # sends requests unsplit, and they succeed.
             if not old.are_behind(workload.revision):
                 yield from workload.destination_rules()
         revisions = [workload.revision for workload in workloads]
@@ -143,8 +145,9 @@ class EndpointPicker(Options):
 
     @hookimpl
     def drain_traffic(self, ctx: ServingContext) -> Drain | None:
-        """The time is the route's to say. A route that the user has written gets the default."""
-        return None if ctx.routes() else Drain()
+        """A route plugin sets the drain time. With none, the route is hand-written, so ask for the default time."""
+        others = (plugin for plugin in ctx.plugins.values() if not isinstance(plugin, Options))
+        return None if ctx.routes() or any(plugin.routes_traffic for plugin in others) else Drain()
 
     @hookimpl
     def simulate_status(self, obj: Object) -> Object | None:
@@ -153,19 +156,19 @@ class EndpointPicker(Options):
 
     @hookimpl
     def describe_picker(self, ctx: Context) -> Picker:
-        port, role = self.target_port(ctx), self.decode_role if self.split(ctx.model_serving) else None
+        role = self.decode_role if self.split(ctx.model_serving) else None
         if not isinstance(ctx, ServingContext):
-            return Picker(port=port, role=role)
+            return Picker(port=self.target_port(ctx), role=role)
         if self.pool_ref is not None:
             pools: dict[str | None, str] = {None: self.pool_ref.name}
         else:
             pools = {revision: pool_name(ctx, revision) for revision in self._offered(ctx)}
         return Picker(
-            port=port,
+            port=ModelPorts(self, ctx).port(None),
             role=role,
             kinds=served_kinds(ctx),
             backends=pools,
-            unavailable=[revision for revision in pools if revision and not is_available(ctx, revision)],
+            unavailable=self._unavailable(ctx, pools),
             external=self.pool_ref is not None,
         )
 
@@ -187,17 +190,25 @@ class EndpointPicker(Options):
         if _by_revision(ctx):
             return running
         # Some gateways fail every request for a pool with no picker, so a route does not move to one too early.
-        is_starting = ctx.steered and self.replicas != 0 and not is_available(ctx, None)
+        routed = _routed_names(ctx)
+        if pool_name(ctx, None) in routed or self.replicas == 0 or is_available(ctx, None):
+            return [None]
         leaving = [revision for revision in running if revision]
-        return [*leaving] if is_starting and leaving else [None]
+        return [*leaving] if leaving or (routed and serving_groups(ctx)) else [None]
+
+    def _unavailable(self, ctx: ServingContext, offered: Iterable[str | None]) -> list[str]:
+        revisions = [revision for revision in offered if revision]
+        # With no replicas no picker will come. If the route is on such pools already, a new revision has to join it.
+        if self.replicas == 0 and any(pool_name(ctx, revision) in _routed_names(ctx) for revision in revisions):
+            return []
+        return [revision for revision in revisions if not is_available(ctx, revision)]
 
     def _pools(self, ctx: ServingContext, revision: str | None, name: str, pods: dict[str, str]) -> Iterator[Object]:
-        own = at_revision(ctx, revision)
-        port = (options_in(own) or self).target_port(own)
+        model = ModelPorts(self, ctx)
         service, labels = (service_name(ctx, revision), ports(self)["grpc"]), app_labels(ctx, rbac.COMPONENT)
         # With neither CRD installed, return the v1 pool anyway, so that the core reports the missing CRD.
         for kind in served_kinds(ctx) or [POOL]:
-            yield pool(kind, name, labels, pods, port, service)
+            yield model.remember(pool(kind, name, labels, pods, model.port(revision), service))
 
     @hookimpl
     def check_rollout(self, revision: str, ctx: ServingContext) -> Check:
@@ -210,10 +221,7 @@ class EndpointPicker(Options):
 
     @hookimpl
     def status_conditions(self, ctx: ServingContext) -> Iterator[Condition]:
-        # Ignore the pickers of revisions that serve nothing yet, or every rollout would turn Ready False.
-        offered, serving = self._offered(ctx), serving_groups(ctx)
-        workloads = [each for each in self._workloads(ctx) if each.revision in offered]
-        needed = [each for each in workloads if each.revision is None or each.revision in serving] or workloads
+        needed = self._needed(ctx)
         yield stopped(POOL_READY) if ctx.stopped else self._pool_condition(ctx, needed)
         if self.pool_ref is None:
             yield stopped(PICKER_READY) if ctx.stopped else self._picker_condition(ctx, needed)
@@ -227,6 +235,15 @@ class EndpointPicker(Options):
             yield Condition("SidecarAccountBound", None, "AccountNotListed", message)
         if not ctx.stopped:
             yield from OldSidecars(ctx).conditions()
+            yield from model_pods.worker_conditions(self, ctx)
+
+    def _needed(self, ctx: ServingContext) -> list[Workload]:
+        """The pickers that requests depend on. Judging one that is still starting would fail Ready in every rollout."""
+        running, offered, routed = self._workloads(ctx), self._offered(ctx), _routed_names(ctx)
+        serving = {None, *serving_groups(ctx)}
+        used = [each for each in running if pool_name(ctx, each.revision) in routed]
+        workloads = used or [each for each in running if each.revision in offered] or running
+        return [each for each in workloads if each.revision in serving] or workloads
 
     def _pool_condition(self, ctx: ServingContext, workloads: list[Workload]) -> Condition:
         served = served_kinds(ctx)
@@ -237,11 +254,13 @@ class EndpointPicker(Options):
                 missing = missing_crd(POOL_READY, ALPHA_POOL if POOL in served else POOL)
                 remedy = f", or set sidecar.poolGroup to {served[0].group}"
                 return not_ready(POOL_READY, missing.reason, missing.message + remedy)
+        if differing := ModelPorts(self, ctx).disagreement():
+            return differing
         has_route = bool(ctx.routes())
         if self.pool_ref is not None:
             return pool_condition(ctx, self.pool_ref.name, routed=has_route, external=True)
         names, routed = [pool_name(ctx, each.revision) for each in workloads], _routed_names(ctx)
-        is_sole = has_route and not _by_revision(ctx)
+        is_sole = has_route and not _by_revision(ctx) and None in self._offered(ctx)
         found = [pool_condition(ctx, name, routed=name in routed or is_sole) for name in names]
         return worst(found, found[0] if found else ready(POOL_READY))
 
@@ -252,7 +271,8 @@ class EndpointPicker(Options):
         if self._account_is_taken(ctx):
             return not_ready(PICKER_READY, "NameTaken", f"ServiceAccount {account} is not this ModelServing's")
         try:
-            return worst(map(picker_condition, workloads), ready(PICKER_READY))
+            stuck = filter(None, map(stuck_condition, self._workloads(ctx)))
+            return worst([*stuck, *map(picker_condition, workloads)], ready(PICKER_READY))
         except ConfigNotFoundError as error:
             return not_ready(PICKER_READY, "ConfigNotFound", str(error))
 

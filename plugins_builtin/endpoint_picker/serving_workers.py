@@ -10,15 +10,20 @@ from plugins_builtin.routing.objects import Object
 def takes_requests(labels: Mapping[str, str], spec: Object, ctx: Context) -> bool:
     if Label.TAKES_REQUESTS in labels:
         return labels[Label.TAKES_REQUESTS] == "true"
-    # That plugin sets the label, but may be listed later. A wrapper could wait for it, but would hide the sidecar
-    # from the operator's mandatory plugins.
+    # engine-rendezvous may run after us, so work out whether it will set the label. We cannot add the sidecar after
+    # all other plugins instead, because the operator's mandatory plugins must see it.
     return "engine-rendezvous" in ctx.plugins and any(map(_is_balanced_outside, spec.get("containers", ())))
 
 
 def has_serving_workers(role: Role, ctx: Context) -> bool:
     if not (role.worker_replicas and (template := role.worker_template)):
         return False
-    return takes_requests((template.metadata and template.metadata.labels) or {}, template.spec, ctx)
+    return takes_requests(written_labels(role), template.spec, ctx)
+
+
+def written_labels(role: Role) -> Mapping[str, str]:
+    template = role.worker_template
+    return (template and template.metadata and template.metadata.labels) or {}
 
 
 def _is_balanced_outside(container: Object) -> bool:
