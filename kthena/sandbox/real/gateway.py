@@ -31,6 +31,8 @@ def start(node: Node, api: Api, kubeconfig: Path) -> Process:
         "traefik",
         "--providers.kubernetesgateway=true",
         f"--entrypoints.web.address=127.0.0.1:{PORT}",
+        # llama.cpp closes its connection after a streamed answer without saying so. A request that reuses it fails.
+        "--serverstransport.maxidleconnsperhost=-1",
         "--global.checknewversion=false",
         "--global.sendanonymoususage=false",
         env={"KUBECONFIG": str(kubeconfig)},
