@@ -80,8 +80,9 @@ class Node:
             "clusterDNS": [NODE_IP],
             "resolvConf": "",
             "volumePluginDir": "/var/lib/kubelet/volume-plugins",
-            # It may change neither the kernel's parameters nor cgroups.
-            "featureGates": {"KubeletInUserNamespace": True},
+            # It may change neither the kernel's parameters nor cgroups. With no cgroups, its code for resizing a pod
+            # panics, and a force-deleted pod that has resource requests can set that off.
+            "featureGates": {"KubeletInUserNamespace": True, "InPlacePodVerticalScaling": False},
             "cgroupsPerQOS": False,
             "enforceNodeAllocatable": [],
             "failSwapOn": False,
