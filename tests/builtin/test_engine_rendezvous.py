@@ -178,6 +178,7 @@ def shaped_by(chain, shape):
     try:
         for (index, pod), link in itertools.product(enumerate(pods), chain):
             ctx = SimpleNamespace(role=Role.model_validate(shape), worker_index=index, is_entry=not index)
+            ctx.plugins, ctx.model_serving = {}, None
             link.on_pod_create(pod, ctx)
     except InvalidSpecError:
         return None
