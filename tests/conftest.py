@@ -11,7 +11,7 @@ collect_ignore = ["e2e"]
 
 @pytest.fixture(scope="session")
 def sandbox():
-    """The one control plane that the tests share. It is the public fixture, with our test plugins added."""
+    """The control plane that a worker's tests share. It is the public fixture, with our test plugins added."""
     with Sandbox(Registry(CLASSES)) as box:
         box.start_controller(*FLAGS)
         yield box
@@ -27,7 +27,7 @@ def site(sandbox):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.get_closest_marker("last") is not None)
-    # Under `-n 2 --dist loadgroup` one worker has the control plane, and the other runs whatever needs none.
+    # These tests mostly wait, so under `-n 3 --dist loadgroup` two workers have a control plane each.
     for item in items:
         if "sandbox" in item.fixturenames:
-            item.add_marker(pytest.mark.xdist_group("sandbox"))
+            item.add_marker(pytest.mark.xdist_group("core" if item.path.parent.name == "cluster" else "rest"))

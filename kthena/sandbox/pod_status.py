@@ -143,7 +143,9 @@ def _is_through(init: Object, status: Object) -> bool:
 def _status(pod: Object, statuses: dict[str, Object], *, has_network: bool = True, stopped: bool = False) -> Object:
     init, main = pod["spec"].get("initContainers", ()), pod["spec"]["containers"]
     codes = [_exit_code(statuses[each["name"]]) for each in main]
-    pending = any("waiting" in statuses[each["name"]]["state"] for each in main)
+    # A container that has run before and waits for its restart leaves the pod Running.
+    waiting = (statuses[each["name"]] for each in main if "waiting" in statuses[each["name"]]["state"])
+    pending = any(not each.get("lastState") for each in waiting)
     ended = all(code is not None and not is_restarted(pod, each, code) for each, code in zip(main, codes, strict=True))
     phase = "Pending" if pending else "Running"
     if ended or stopped:

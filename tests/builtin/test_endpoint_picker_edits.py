@@ -9,7 +9,7 @@ from kthena import MODEL_SERVING, container, find_condition
 from kthena.testing import render
 from plugins_builtin.endpoint_picker.istio import DESTINATION_RULE
 from plugins_builtin.endpoint_picker.workload import LEASE
-from tests.builtin.serving_bench import DEPLOYMENT, PICKER, Bench, hold, picker, verdict
+from tests.builtin.serving_bench import DEPLOYMENT, PICKER, Bench, hold, picker, route, verdict
 from tests.released.states import restore
 from tests.support.site import SERVICE
 from tests.support.specs import role, serving, template
@@ -152,7 +152,7 @@ def test_after_an_upgrade_istio_is_led_to_the_picker_only_once_the_old_sidecars_
     site.condition("SidecarCanSplit", "Unknown", "OldSidecar")
     assert site.list(DESTINATION_RULE) == []
 
-    spec["plugins"] = [entry]
+    spec["plugins"] = [entry, route(drainSeconds=0)]
     container(spec["template"]["roles"][1]["entryTemplate"])["image"] = "app:v9"
     site.patch(MODEL_SERVING, "llm", {"spec": spec})
     site.until(lambda: site.names(DESTINATION_RULE) and not find_condition(site.get(), "SidecarCanSplit"), timeout=90)

@@ -132,7 +132,8 @@ def test_a_plugin_edit_under_role_rolling_replaces_only_the_roles_in_its_scope(s
 
 def test_a_role_is_replaced_when_another_roles_arrival_changes_its_pods_and_not_when_its_image_does(site):
     def split(*roles):
-        return serving(*roles, role("decode"), plugins=[plugin("endpoint-picker")], rolloutStrategy=BY_ROLE)
+        quick = plugin("gateway-route", gateways=[{"name": "gw"}], drainSeconds=0)
+        return serving(*roles, role("decode"), plugins=[plugin("endpoint-picker"), quick], rolloutStrategy=BY_ROLE)
 
     def sidecars():
         return [each["name"] for each in site.get(POD, "llm-0-decode-0-0")["spec"].get("initContainers", ())]

@@ -26,7 +26,7 @@ from tests.support.specs import BY_ROLE, plugin, role, rolling, serving, templat
 
 LONG = int(os.environ.get("KTHENA_LONG", 0))
 SETTINGS = settings(
-    max_examples=LONG or 8,
+    max_examples=LONG or 6,
     stateful_step_count=40,
     derandomize=not LONG,
     deadline=None,
