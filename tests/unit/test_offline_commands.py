@@ -126,7 +126,8 @@ def test_offline_commands_import_no_network_library(tmp_path):
         print(sorted({"kubernetes", "aiohttp"} & sys.modules.keys()), file=sys.stderr)
     """
     result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert (result.returncode, result.stderr) == (0, "[]\n")
+    # On a busy machine, a warning about a slow hook may come first.
+    assert (result.returncode, result.stderr.splitlines()[-1]) == (0, "[]")
 
 
 @pytest.fixture
