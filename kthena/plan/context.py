@@ -15,6 +15,7 @@ from kthena.plan.update_revision import Target
 from kthena.plugins.chain import Chain
 from kthena.render.live_spec import LiveSpec
 from kthena.state.objects import Holdings
+from kthena.state.observed_units import ReplicaId
 from kthena.state.pods import Trouble
 from kthena.state.record import Record
 from kthena.state.snapshot import Snapshot
@@ -133,3 +134,7 @@ class PlanContext:
 
     def group_name(self, ordinal: int) -> str:
         return names.group_name(self.serving.name, ordinal)
+
+    def unit_name(self, group: int, replica: ReplicaId | None) -> str:
+        """For messages."""
+        return (f"{names.role_id(*replica)} in " if replica else "") + f"group {self.group_name(group)}"

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from kthena.api import names
 from kthena.plan.actions import Action, Decision, Draining, Effects, HookCall
 from kthena.plan.context import PlanContext
 from kthena.plan.health import assess_group
@@ -131,20 +130,20 @@ def _rules(ctx: PlanContext, leaving: Fleet[Group], seconds: float | None, effec
 
 def _advanced(ctx: PlanContext, stop: _Stop, rules: Drain, effects: Effects) -> _Record:
     """The clock starts when the serving labels are seen to be off, not when we mean to take them off."""
-    record = stop.record
+    record, name = stop.record, ctx.unit_name(stop.decision.group, stop.decision.replica)
     pods = (pod for replica in stop.replicas for pod in replica.pods.values())
     if not stop.unit.in_traffic and record.drained_at is None and any(pod.name in rules.listed for pod in pods):
         since = record.held_since or ctx.now
         if effects.waits_until(since + MAX_HOLD_SECONDS):
             return stop.draining()._replace(held_since=since)
-        message = f"a backend still lists {_name(ctx, stop)} after {MAX_HOLD_SECONDS} s"
+        message = f"a backend still lists {name} after {MAX_HOLD_SECONDS} s"
         effects.events.append(Event("Warning", "DrainTimedOut", message))
     held_since = record.held_since if record.draining else ctx.now
     if not (rules.waiting and stop.unit.in_traffic):
         held_since = None
     elif held_since is not None and not effects.waits_until(held_since + MAX_HOLD_SECONDS):
         held_since = None
-        message = f"{_name(ctx, stop)} leaves traffic after waiting {MAX_HOLD_SECONDS} s for {rules.waiting}"
+        message = f"{name} leaves traffic after waiting {MAX_HOLD_SECONDS} s for {rules.waiting}"
         effects.events.append(Event("Warning", "DrainTimedOut", message))
     drained_at = None if stop.unit.in_traffic else record.drained_at or ctx.now
     return stop.draining()._replace(drained_at=drained_at, held_since=held_since)
@@ -226,8 +225,3 @@ def _with_records(ctx: PlanContext, groups: Fleet[Group], records: Sequence[tupl
     changed = {stop.decision.group: observed[stop.decision.group] for stop, _ in records}
     units = [assess_group(ctx, changed[each.ordinal]) if each.ordinal in changed else each for each in groups.units]
     return replace(groups, units=units)
-
-
-def _name(ctx: PlanContext, stop: _Stop) -> str:
-    replica = f"{names.role_id(*stop.decision.replica)} in " if stop.decision.replica else ""
-    return f"{replica}group {ctx.group_name(stop.decision.group)}"

@@ -41,7 +41,7 @@ def recover(ctx: PlanContext, group: Group, effects: Effects) -> Group:
         is_held = ctx.paused and not all(pod.terminating for pod in pods)
         if is_held or not all(ctx.revisions.can_render(each.revision, each.role) for each in replicas):
             continue
-        what = "the pod" if policy == "None" else _describe(ctx, group, unit)
+        what = "the pod" if policy == "None" else ctx.unit_name(group.ordinal, unit)
         if policy != "None" and _report_loss(ctx, group, replicas, what, effects):
             decisions.append(Decision(Action.REBUILD, group.ordinal, unit, "a pod was lost", planned=False))
         elif overdue := _overdue(ctx, replicas, effects):
@@ -57,10 +57,6 @@ def recover(ctx: PlanContext, group: Group, effects: Effects) -> Group:
         group = assess_group(ctx, group.observed.with_replicas(blamed))
     effects.decisions += decisions
     return apply_to_group(ctx, group, decisions)
-
-
-def _describe(ctx: PlanContext, group: Group, replica: ReplicaId | None) -> str:
-    return (f"{names.role_id(*replica)} in " if replica else "") + f"group {ctx.group_name(group.ordinal)}"
 
 
 def _is_failing(ctx: PlanContext, pod: PodView, forgiven: int | None) -> bool:
