@@ -71,6 +71,12 @@ def pod_name(serving: str, group: int, role: str, replica: int, worker: int) -> 
     return f"{serving}-{group}-{role}-{replica}-{worker}"
 
 
+def pod_labels(serving: str, group: int, role: str, replica: int, worker: int) -> dict[str, str | None]:
+    """The labels that follow from a pod's name, and that Services and routes select on. `None` stands for absent."""
+    unit = {Label.GROUP_NAME: group_name(serving, group), Label.ROLE: role, Label.ROLE_ID: role_id(role, replica)}
+    return {Label.NAME: serving, **unit, Label.ENTRY: None if worker else "true"}
+
+
 def parse_pod_name(serving: str, name: str) -> tuple[int, str, int, int] | None:
     """The group, role, replica and worker index. Unlike labels, a name cannot be edited."""
     match = _POD_SUFFIX.fullmatch(name, len(serving) + 1) if name.startswith(serving + "-") else None

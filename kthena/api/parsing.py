@@ -9,8 +9,10 @@ from kthena.api.models import GroupTemplate, Metadata, ModelServing, ModelServin
 from kthena.api.names import MODEL_SERVING
 from kthena.api.pod_schema import pod_spec_problems
 from kthena.api.problems import Problem, model_problems, suggest
-from kthena.k8s.objects import Object, without_nulls
+from kthena.k8s.nesting import MAX_DEPTH, too_deep
+from kthena.k8s.objects import Object, format_path, without_nulls
 
+_SHOWN_STEPS = 8
 _TOP_FIELDS = ("apiVersion", "kind", "metadata", "spec", "status")
 _SERVER_METADATA = (
     *("generateName", "resourceVersion", "creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds"),
@@ -20,10 +22,19 @@ _SERVER_METADATA = (
 
 def parse(raw: Object) -> tuple[ModelServing | None, list[Problem]]:
     """The model, or why there is none. Unknown fields pass, since a newer CRD may have admitted them."""
+    if deep := depth_problems(raw):
+        return None, deep
     try:
         return ModelServing.model_validate(without_nulls(raw), by_name=False), []
     except ValidationError as error:
         return None, model_problems(error, ModelServing)
+
+
+def depth_problems(raw: Object) -> list[Problem]:
+    path = too_deep(raw.get("spec"), ("spec",))
+    return (
+        [Problem(format_path(path[:_SHOWN_STEPS]), f"is nested deeper than the limit of {MAX_DEPTH}")] if path else []
+    )
 
 
 def without_roles(raw: Object) -> ModelServing:

@@ -23,7 +23,7 @@ from kthena.k8s.times import parse_time
 
 # A third of the pods that Kubernetes supports in a whole cluster.
 MAX_PODS = 50_000
-# A group is rendered in one go, which must stay well within the controller's lease.
+# A group is rendered in one go.
 MAX_GROUP_PODS = 5_000
 _MAX_POD_NAME = 63
 _LABEL_ADVICE = "at most 63 letters, digits, '-', '_' and '.', starting and ending with a letter or digit"

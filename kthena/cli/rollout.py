@@ -1,7 +1,6 @@
 """`kthena rollout`: watching, undoing and steering rollouts."""
 
 import asyncio
-import time
 from collections.abc import Callable, Mapping
 from contextlib import aclosing, suppress
 from functools import partial
@@ -116,10 +115,10 @@ def undo(
 
 
 def _annotate(
-    name: str, annotations: Callable[[Object], Mapping[str, str | None]], done: str, *where: str | None
+    name: str, annotations: Callable[[Object, float], Mapping[str, str | None]], done: str, *where: str | None
 ) -> None:
     async def edit(client: "Client", namespace: str) -> None:
-        patch = {"metadata": {"annotations": annotations(await get_serving(client, namespace, name))}}
+        patch = {"metadata": {"annotations": annotations(await get_serving(client, namespace, name), client.clock())}}
         await client.patch(MODEL_SERVING, namespace, name, patch)
 
     connected(edit, *where)
@@ -136,12 +135,12 @@ def restart(
 ) -> None:
     """Replace the pods within the rollout's budget, with no change to the spec."""
 
-    def annotations(serving: Object) -> dict[str, str]:
+    def annotations(serving: Object, now: float) -> dict[str, str]:
         roles = [each["name"] for each in serving["spec"]["template"]["roles"]]
         for each in set(role or ()).difference(roles):
             raise UserError(f"{name} has no role {each!r}" + suggest(each, roles))
         keys = list(map(names.role_restarted_at, role)) if role else [names.RESTARTED_AT]
-        return dict.fromkeys(keys, format_time(time.time(), "milliseconds"))
+        return dict.fromkeys(keys, format_time(now, "milliseconds"))
 
     _annotate(name, annotations, "is restarting", kubeconfig, context, namespace)
 
@@ -154,7 +153,7 @@ def _switch(verb: str, description: str, done: str, value: str | None) -> None:
         context: opt.KubeContext = None,
         kubeconfig: opt.Kubeconfig = None,
     ) -> None:
-        _annotate(name, lambda _: {names.PAUSE: value}, done, kubeconfig, context, namespace)
+        _annotate(name, lambda *_: {names.PAUSE: value}, done, kubeconfig, context, namespace)
 
 
 async def _once_seen(client: "Client", namespace: str, name: str) -> "Overview":
@@ -179,7 +178,7 @@ async def _ask(verb: str, name: str, client: "Client", namespace: str) -> str:
     if verb not in (accepted := steering.accepts):
         where = overview.failure or steering.summary or "no rollout is under way"
         raise UserError(f"cannot {verb} {name}: {where}" + f". You can {' or '.join(accepted)} it" * bool(accepted))
-    request = f"{verb} {overview.record.update} {format_time(time.time(), 'milliseconds')}"
+    request = f"{verb} {overview.record.update} {format_time(client.clock(), 'milliseconds')}"
     await client.patch(MODEL_SERVING, namespace, name, {"metadata": {"annotations": {names.ROLLOUT_REQUEST: request}}})
     paused = overview.serving["metadata"].get("annotations", {}).get(names.PAUSE, "").lower() == "true"
     note = f"; it is paused, so run `kthena rollout resume {name}` too" if paused else ""

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -96,10 +97,12 @@ def run(
     service_options = ServiceOptions(reconcile, leader_elect, lease_seconds, bind_address, metrics_port, webhook)
 
     async def serve(client: "Client", own_namespace: str) -> None:
-        client.limit_rate(kube_api_qps, kube_api_burst or 10)
+        client.throttle.limit_rate(kube_api_qps, kube_api_burst or 10)
         # The caches are many long-lived objects with no cycles, which the collector would otherwise keep walking.
         gc.freeze()
         gc.set_threshold(20_000, 20, 20)
+        # While a long plan runs, the event loop waits this long for the interpreter after each of its system calls.
+        sys.setswitchinterval(0.001)
         manager = Manager(client, registry, options, own_namespace)
         if dry_run:
             await _list_writes(manager, client)
@@ -135,14 +138,12 @@ def _tls_files(certificate: Path | None, key: Path | None) -> tuple[Path, Path] 
 
 
 async def _list_writes(manager: "Manager", client: "Client") -> None:
-    from kthena.controller.manager import describe_next_plan
-
     # The watches would wait for a server that cannot be reached.
     await client.request("GET", "/version")
     async with manager.watching():
         keys = manager.serving_keys()
         for key in keys:
-            for line in await manager.observe(key, describe_next_plan) or ["nothing to do"]:
+            for line in await manager.preview(key) or ["nothing to do"]:
                 print(printable(f"{key[0]}/{key[1]}: {line}"))
     if not keys:
         print("There is no ModelServing.")

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from rich.text import Text
@@ -39,6 +39,7 @@ class Overview:
     serving: Object
     record: Record
     groups: list[ObservedGroup]
+    now: float = field(default_factory=time.time)
 
     @classmethod
     def of(cls, serving: Object, pods: Iterable[PodView], stored: Object | None) -> "Overview":
@@ -112,7 +113,7 @@ class Overview:
 
     def time_left(self) -> str:
         deadline = self.steering.deadline
-        return f"; {max(0, round(deadline - time.time()))} s left" if deadline else ""
+        return f"; {max(0, round(deadline - self.now))} s left" if deadline else ""
 
     def as_json(self) -> Object:
         name = self.serving["metadata"]["name"]
@@ -240,14 +241,14 @@ async def follow(client: "Client", namespace: str, name: str) -> AsyncGenerator[
             await asyncio.sleep(0.05)
             changed.clear()
             for store in (servings, pods, records):
-                if store.state is State.FORBIDDEN:
+                if store.state is State.FAILING:
                     raise UserError(store.error)
             if State.STARTING in (servings.state, pods.state, records.state):
                 continue
             serving, record = servings.get(namespace, name), records.get(namespace, names.record_name(name))
             if serving is None:
                 raise UserError(f"the ModelServing {name!r} was deleted")
-            yield Overview.of(serving.body, pods.all(), record.body if record else None)
+            yield replace(Overview.of(serving.body, pods.all(), record.body if record else None), now=client.clock())
     finally:
         for task in tasks:
             task.cancel()

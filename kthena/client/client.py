@@ -2,6 +2,8 @@
 
 import asyncio
 import random
+import re
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import lru_cache
@@ -12,9 +14,13 @@ import aiohttp
 import orjson
 from yarl import URL
 
+from kthena.client.clock import ServerClock
 from kthena.client.credentials import Access, Credentials, CredentialsError
 from kthena.client.go_json import go_json
+from kthena.client.shares import Shares
+from kthena.client.throttle import Throttle
 from kthena.k8s.kinds import CONTROLLER_REVISION, Kind
+from kthena.k8s.nesting import load_cut
 from kthena.k8s.objects import Object
 
 # Enough to keep an API server busy, and a small share of the 200 writes that it takes at once by default.
@@ -26,6 +32,8 @@ REQUEST_SECONDS = 65
 WATCH_SILENCE_SECONDS = 90.0
 _TIMEOUT = aiohttp.ClientTimeout(total=REQUEST_SECONDS, sock_connect=10)
 _MAX_THROTTLED_TRIES = 8
+# A path's namespace, and its end as far as the resource.
+_SCOPE = re.compile(r"/namespaces/([^/]+)/[^/]+")
 _STRICT = {"fieldValidation": "Strict", "fieldManager": "kthena"}
 
 Params = Mapping[str, str]
@@ -50,14 +58,9 @@ class Client:
         self.on_response: Callable[[str, int], None] = lambda method, status: None
         self.before_request: Callable[[str], Any] | None = None
         """Awaited with the method just before each request is sent. It may wait, or raise `ApiError`."""
-        self._slots = asyncio.Semaphore(max_in_flight)
-        self._throttled_until = 0.0
-        self._interval = self._burst_seconds = self._next_turn = 0.0
-
-    def limit_rate(self, per_second: float, burst: int) -> None:
-        """0 for no limit."""
-        self._interval = 1 / per_second if per_second else 0.0
-        self._burst_seconds = (burst - 1) * self._interval
+        self.clock = ServerClock()
+        self.throttle = Throttle()
+        self._shares = Shares(max_in_flight)
 
     async def __aenter__(self) -> Self:
         await self.credentials.access()
@@ -94,6 +97,12 @@ class Client:
     async def list(self, kind: Kind, namespace: str | None, params: Params | None = None) -> list[Object]:
         return [item async for page in self.pages(kind, namespace, params) for item in page["items"]]
 
+    async def version(self, kind: Kind, namespace: str | None, params: Params | None = None) -> int:
+        """The resourceVersion that a list would have now."""
+        # Without the label selector: the server would read on until an object matches it.
+        query = {key: value for key, value in (params or {}).items() if key != "labelSelector"} | {"limit": "1"}
+        return int((await self.request("GET", _path(kind, namespace), params=query))["metadata"]["resourceVersion"])
+
     async def create(self, kind: Kind, namespace: str | None, body: Object, *, dry_run: bool = False) -> Object:
         data = orjson.Fragment(go_json(body)) if kind == CONTROLLER_REVISION else body
         return await self.request(
@@ -124,17 +133,21 @@ class Client:
         content_type: str = "application/json",
     ) -> Object:
         data = None if body is None else orjson.dumps(body)
-        async with self._slots, self._send(method, path, params, _TIMEOUT, data, content_type) as response:
+        namespace, _ = _scope(path)
+        async with (
+            self._shares.slot(namespace),
+            self._send(method, path, params, _TIMEOUT, data, content_type) as response,
+        ):
             try:
-                answer: Object = orjson.loads(await response.read())
+                answer: Object = load_cut(await response.read())
             except orjson.JSONDecodeError:
                 raise ApiError(0, "the API server's answer is not JSON") from None
             return answer
 
     async def watch(self, kind: Kind, namespace: str | None, since: str, params: Params) -> AsyncGenerator[Object]:
         """Events until the watch ends or goes quiet. An error event, such as 410, is raised."""
-        query = {"watch": "true", "resourceVersion": since, "allowWatchBookmarks": "true", **params}
-        query["timeoutSeconds"] = str(random.randint(1800, 3000))
+        query = {"watch": "true", "resourceVersion": since, "allowWatchBookmarks": "true"}
+        query |= {"timeoutSeconds": str(random.randint(1800, 3000)), **params}
         timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=WATCH_SILENCE_SECONDS)
         async with self._send("GET", _path(kind, namespace), query, timeout) as response:
             with suppress(aiohttp.SocketTimeoutError):
@@ -144,7 +157,7 @@ class Client:
                     *lines, rest = (rest + chunk).split(b"\n")
                     for line in filter(None, lines):
                         try:
-                            event = orjson.loads(line)
+                            event = load_cut(line)
                         except orjson.JSONDecodeError:
                             raise ApiError(0, "the watch sent a line that is not JSON") from None
                         if event["type"] == "ERROR":
@@ -161,22 +174,19 @@ class Client:
         data: bytes | None = None,
         content_type: str = "application/json",
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        loop = asyncio.get_running_loop()
+        _, collection = _scope(path)
+        if (message := self.throttle.refusal(method, collection)) is not None:
+            raise ApiError(429, message)
         refused: Access | None = None
         try:
-            for attempt in range(1, _MAX_THROTTLED_TRIES + 1):
-                # One 429 holds back every request, not only its own.
-                while (pause := self._throttled_until - loop.time()) > 0:  # noqa: ASYNC110
-                    await asyncio.sleep(pause)
-                if self._interval:
-                    turn = max(self._next_turn, loop.time() - self._burst_seconds)
-                    self._next_turn = turn + self._interval
-                    await asyncio.sleep(turn - loop.time())
+            for _try in range(_MAX_THROTTLED_TRIES):
+                await self.throttle.turn()
                 access = await self.credentials.access(refused=refused)
                 if self.before_request is not None:
                     await self.before_request(method)
                 headers = {"Content-Type": content_type, "Accept-Encoding": "identity"}
                 headers |= {"Authorization": access.authorization} if access.authorization else {}
+                asked_at = time.monotonic()
                 async with self._session.request(
                     method,
                     URL(access.server + path + _query(*(params or {}).items()), encoded=True),
@@ -189,16 +199,14 @@ class Client:
                     allow_redirects=False,
                 ) as response:
                     self.on_response(method, response.status)
+                    self.clock.observe(response.headers.get("Date", ""), asked_at)
                     if response.status < 300:
                         yield response
                         return
                     error = _refusal(response.status, await response.read())
                     if response.status == 401 and refused is None:
                         refused = access
-                    elif response.status == 429 and attempt < _MAX_THROTTLED_TRIES:
-                        asked = response.headers.get("Retry-After", "")
-                        self._throttled_until = loop.time() + min(60, int(asked) if asked.isdecimal() else 1)
-                    else:
+                    elif response.status != 429 or not await self._hold_back(method, collection, response, error):
                         break
             raise error
         except CredentialsError as failure:
@@ -206,6 +214,29 @@ class Client:
         except (aiohttp.ClientError, TimeoutError, OSError) as failure:
             self.on_response(method, 0)
             raise ApiError(0, f"no answer from the API server: {str(failure) or type(failure).__name__}") from failure
+
+    async def _hold_back(self, method: str, collection: str, response: aiohttp.ClientResponse, error: ApiError) -> bool:
+        """Heeds a 429, and says whether to send the request again.
+
+        The server answers its own overload in plain text, before it has looked at the request. A Status comes from
+        further in, such as from one namespace's admission webhook, and is no reason for others to wait.
+        """
+        asked = response.headers.get("Retry-After", "")
+        seconds, is_overload = int(asked) if asked.isdecimal() else 1, response.content_type != "application/json"
+        if is_overload:
+            self.throttle.pause_all(seconds)
+        elif method == "GET":
+            # The server is still filling its cache of this kind.
+            await asyncio.sleep(min(seconds, 2))
+        elif asked:
+            self.throttle.refuse(method, collection, seconds, str(error))
+        return is_overload or method == "GET"
+
+
+def _scope(path: str) -> tuple[str, str]:
+    """The namespace that a request is for, if any, and the path of its collection."""
+    found = _SCOPE.search(path)
+    return (found[1], path[: found.end()]) if found else ("", path)
 
 
 @lru_cache(maxsize=16)

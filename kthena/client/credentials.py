@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import copy
 import os
 import ssl
 import time
@@ -45,6 +46,11 @@ class Credentials:
         self._access: Access | None = None
         self._lock = asyncio.Lock()
         self._tls: tuple[object, ssl.SSLContext] | None = None
+
+    def for_another_loop(self) -> "Credentials":
+        other = copy.copy(self)
+        other._lock = asyncio.Lock()
+        return other
 
     async def access(self, *, refused: Access | None = None) -> Access:
         """The present credentials. They are loaded again when they expire, or when the server has `refused` them."""

@@ -1,13 +1,13 @@
 """Writes Events: merged when they repeat, rate-limited for each object, and never a reason to fail."""
 
-import asyncio
 import logging
 import secrets
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from dataclasses import dataclass
 
 from kthena.client.client import ApiError, Client
+from kthena.client.queue import Result, WorkQueue
 from kthena.k8s.kinds import EVENT
 from kthena.k8s.objects import Object
 from kthena.k8s.times import format_time
@@ -19,6 +19,10 @@ BURST = 25
 REFILL_SECONDS = 10
 _REMEMBERED = 4096
 _MAX_MESSAGE = 2048
+_WRITERS = 2
+_MAX_WAITING = 1000
+"""In one namespace."""
+_AT_ONE_TURN = 10
 
 
 @dataclass
@@ -32,12 +36,16 @@ class Recorder:
         self._client, self._component = client, component
         self._buckets: OrderedDict[tuple[str, str], tuple[float, float]] = OrderedDict()
         self._series: OrderedDict[tuple[str, str, str], _Series] = OrderedDict()
-        self._queue: asyncio.Queue[tuple[Object, str, str, str]] = asyncio.Queue(maxsize=10_000)
+        self._waiting: dict[str, deque[tuple[Object, str, str, str]]] = {}
+        self._queue: WorkQueue[str] = WorkQueue(self._write_waiting, _WRITERS)
 
     def emit(self, about: Object, event_type: str, reason: str, message: str) -> None:
-        """Queues an event, unless this object has had too many."""
-        if not self._queue.full() and self._take_token(about["metadata"]["uid"], event_type):
-            self._queue.put_nowait((_reference(about), event_type, reason, message))
+        """Queues an event, unless this object or its namespace has had too many."""
+        namespace = about["metadata"]["namespace"]
+        has_room = len(self._waiting.get(namespace, ())) < _MAX_WAITING
+        if has_room and self._take_token(about["metadata"]["uid"], event_type):
+            self._waiting.setdefault(namespace, deque()).append((_reference(about), event_type, reason, message))
+            self._queue.add(namespace)
 
     async def emit_now(self, about: Object, event_type: str, reason: str, message: str) -> None:
         """Writes an event before returning. Only its repeats are limited."""
@@ -46,8 +54,15 @@ class Recorder:
             await self._write(_reference(about), event_type, reason, message)
 
     async def run(self) -> None:
-        while True:
-            await self._write(*await self._queue.get())
+        await self._queue.run()
+
+    async def _write_waiting(self, namespace: str) -> Result:
+        waiting = self._waiting.get(namespace, deque())
+        for _ in range(min(len(waiting), _AT_ONE_TURN)):
+            await self._write(*waiting.popleft())
+        if not waiting:
+            self._waiting.pop(namespace, None)
+        return Result(again_in=0 if waiting else None)
 
     def _take_token(self, uid: str, event_type: str) -> bool:
         now = time.monotonic()
@@ -59,7 +74,8 @@ class Recorder:
         return tokens >= 1
 
     async def _write(self, reference: Object, event_type: str, reason: str, message: str) -> None:
-        key, namespace, now = (reference["uid"], reason, message), reference["namespace"], format_time(time.time())
+        key, namespace = (reference["uid"], reason, message), reference["namespace"]
+        now = format_time(self._client.clock())
         series = self._series.setdefault(
             key, _Series(f"{reference['name'][:200]}.{time.time_ns():x}{secrets.token_hex(2)}")
         )

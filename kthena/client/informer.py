@@ -18,8 +18,11 @@ FIRST_RETRY_SECONDS = 0.1
 MAX_RETRY_SECONDS = 10
 # A kind that is not served is looked for again when its CRD changes. This is for kinds that come without one.
 ABSENT_RETRY_SECONDS = 1800
+# With no page of a list for this long, the store is marked as failing. The informer keeps trying.
+LIST_DEADLINE_SECONDS = 10.0
 # A watch that lasted this long was healthy, so its end is no reason to back off.
 _HEALTHY_SECONDS = 5
+_REFUSED_WATCHES_BEFORE_LIST = 3
 
 
 class Informer:
@@ -29,30 +32,48 @@ class Informer:
         """Whether the kind should be served by now, so that a 404 is worth retrying soon."""
         self._poked = asyncio.Event()
         self._must_list = True
-        self._relists_asked = 0
+        self._must_catch_up = False
         self._watching: asyncio.Task[None] | None = None
+        self._deadline: asyncio.TimerHandle | None = None
+        self._refusal = ""
+        self._refused_watches = 0
 
     def poke(self) -> None:
         """Cuts a pause short."""
         self._poked.set()
 
-    def reconnect(self, *, anew: bool = False) -> None:
-        """Drops a watch that may have gone silent, and lists again. With `anew`, a list under way does not count."""
+    def reconnect(self) -> None:
+        """Drops a watch that may have gone silent, and lists again. A list that is under way does not count."""
         self._must_list = True
-        self._relists_asked += anew
+        self._drop_watch()
+
+    def catch_up(self) -> None:
+        """Marks the store as starting until it is known to hold every write that was made before this call."""
+        if self._store.state in (State.SYNCED, State.STARTING):
+            self._must_catch_up = True
+            self._store.set_state(State.STARTING)
+            self._drop_watch()
+
+    def _drop_watch(self) -> None:
         self.poke()
         if self._watching is not None:
             self._watching.cancel()
 
     async def run(self) -> None:
+        try:
+            await self._keep_fresh()
+        finally:
+            self._clear_deadline()
+
+    async def _keep_fresh(self) -> None:
         loop = asyncio.get_running_loop()
         delay = FIRST_RETRY_SECONDS
         while True:
             started = loop.time()
             self._poked.clear()
             try:
-                while self._must_list:
-                    await self._list()
+                while self._must_list or self._must_catch_up:
+                    await self._sync()
                 since = self._store.version
                 await self._watch_until_dropped()
                 # The server ends a watch that falls behind for a moment, and a pause would only widen the gap.
@@ -61,9 +82,9 @@ class Informer:
                     continue
             except ApiError as error:
                 self._failed(error)
-            except Exception:
+            except Exception as error:
                 log.exception("watching %s failed", self._kind.resource)
-                self._must_list = True
+                self._must_list, self._refusal = True, repr(error)
             if loop.time() - started > _HEALTHY_SECONDS:
                 delay = FIRST_RETRY_SECONDS
             gone = self._store.state is State.ABSENT and not self.expected()
@@ -74,32 +95,88 @@ class Informer:
             delay = FIRST_RETRY_SECONDS if gone else min(2 * delay, MAX_RETRY_SECONDS)
 
     def _failed(self, error: ApiError) -> None:
-        store, resource = self._store, self._kind.resource
+        self._refusal = str(error)
+        # A server that cannot be reached says nothing about this kind.
+        if error.status in (0, 403, 404):
+            self._clear_deadline()
         if error.status == 404:
-            store.replace((), 0, State.ABSENT)
+            self._store.replace((), 0, State.ABSENT)
         elif error.status == 403:
-            where = f"in namespace {self._namespace}" if self._namespace else "in all namespaces"
-            message = f"permission is missing to list and watch {resource} {where}"
-            if store.state is not State.FORBIDDEN:
-                log.warning("%s", message)
-            store.set_state(State.FORBIDDEN, message)
+            self._give_up(f"permission is missing to list and watch {self._what}")
         elif error.status != 410:
-            log.warning("watching %s: %s", resource, error)
+            log.warning("watching %s: %s", self._kind.resource, error)
+            self._refused_watches += bool(error.status)
         # 504 is the answer to a version that the server has not reached, as after a restore of etcd.
-        self._must_list = self._must_list or error.status in (403, 404, 410, 504)
+        self._must_list |= error.status in (403, 404, 410, 504) or self._refused_watches >= _REFUSED_WATCHES_BEFORE_LIST
 
-    async def _list(self) -> None:
-        views, version, asked = [], 0, self._relists_asked
+    @property
+    def _what(self) -> str:
+        return f"{self._kind.resource} " + (
+            f"in namespace {self._namespace}" if self._namespace else "in all namespaces"
+        )
+
+    def _give_up(self, message: str) -> None:
+        if self._store.state is not State.FAILING:
+            log.warning("%s", message)
+        self._store.set_state(State.FAILING, message)
+
+    def _set_deadline(self) -> None:
+        """Unless one is running: retries do not move it."""
+
+        def expire() -> None:
+            self._give_up(f"cannot list {self._what}: {self._refusal or 'the API server has not answered'}")
+
+        self._deadline = self._deadline or asyncio.get_running_loop().call_later(LIST_DEADLINE_SECONDS, expire)
+
+    def _clear_deadline(self) -> None:
+        if self._deadline is not None:
+            self._deadline.cancel()
+        self._deadline, self._refusal = None, ""
+
+    async def _sync(self) -> None:
+        # Cleared first, so that a request which comes meanwhile leads to another round.
+        lists, self._must_list, self._must_catch_up = self._must_list, False, False
+        self._set_deadline()
+        try:
+            if lists:
+                views, version = await self._list()
+                self._store.replace(views, version, State.STARTING if self._must_catch_up else State.SYNCED)
+            elif await self._watch_up_to_now():
+                self._store.set_state(State.STARTING if self._must_catch_up else State.SYNCED)
+            else:
+                self._must_list = True
+        except Exception:
+            self._must_list = True
+            raise
+        self._refused_watches = 0
+        self._clear_deadline()
+
+    async def _list(self) -> tuple[list[Any], int]:
+        views, version = [], 0
         async for page in self._client.pages(self._kind, self._namespace, self._params):
             views += [self._store.unchanged(item) or self._store.view(_trimmed(item)) for item in page["items"]]
             version = int(page["metadata"]["resourceVersion"])
-        # A list that began before it was asked for proves nothing.
-        if asked == self._relists_asked:
-            self._store.replace(views, version)
-            self._must_list = False
+            self._clear_deadline()
+            self._set_deadline()
+        return views, version
+
+    async def _watch_up_to_now(self) -> bool:
+        """Spares a list of everything. Says whether it has worked.
+
+        A quiet kind has no event that reaches the server's present version. But a new watch begins with all that we
+        have missed, so one that runs for its full second with nothing to send proves the same.
+        """
+        loop, store = asyncio.get_running_loop(), self._store
+        present = await self._client.version(self._kind, self._namespace, self._params)
+        while store.version < present:
+            since, started = store.version, loop.time()
+            await self._watch({"timeoutSeconds": "1"}, until=present)
+            if store.version == since:
+                return 0.9 < loop.time() - started < _HEALTHY_SECONDS
+        return True
 
     async def _watch_until_dropped(self) -> None:
-        watching = self._watching = asyncio.create_task(self._watch())
+        watching = self._watching = asyncio.create_task(self._watch({}))
         try:
             await asyncio.wait([watching])
         finally:
@@ -108,13 +185,16 @@ class Informer:
         if not watching.cancelled():
             watching.result()
 
-    async def _watch(self) -> None:
+    async def _watch(self, params: Params, until: float = float("inf")) -> None:
         async with aclosing(
-            self._client.watch(self._kind, self._namespace, str(self._store.version), self._params)
+            self._client.watch(self._kind, self._namespace, str(self._store.version), {**self._params, **params})
         ) as events:
             async for event in events:
                 _trimmed(event["object"])
                 self._store.apply(event)
+                self._refused_watches = 0
+                if self._store.version >= until:
+                    return
 
 
 def _trimmed(obj: Object) -> Object:

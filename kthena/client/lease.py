@@ -8,6 +8,7 @@ import logging
 import socket
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 
 from kthena.client.client import ApiError, Client
@@ -49,7 +50,16 @@ class Elector:
         if method != "GET" and not self.leading:
             raise ApiError(403, f"this controller does not hold the Lease {self._name}")
 
-    async def acquire(self) -> bool:
+    async def run(self, on_elected: Callable[[bool], None]) -> None:
+        """Takes the Lease and holds it, until that fails or this is cancelled. It opens and closes its client."""
+        async with self._client:
+            try:
+                on_elected(await self._acquire())
+                await self._hold()
+            finally:
+                await self._release()
+
+    async def _acquire(self) -> bool:
         """Returns once this process leads, and says whether another has led before."""
         said = ""
         while True:
@@ -67,24 +77,29 @@ class Elector:
                 log.log(logging.WARNING if self.trouble else logging.INFO, "%s", said)
             await asyncio.sleep(_STANDBY_POLL_SECONDS)
 
-    async def hold(self) -> None:
+    async def _hold(self) -> None:
         """Renews until it cannot, and then raises `LeadershipLostError`."""
-        cause = "the API server did not answer"
+        cause, pause, patience = "the API server did not answer", self._seconds / 7.5, self._seconds / 5
+        began = time.monotonic()
         with suppress(TimeoutError):
             while self.leading:
+                began = time.monotonic()
                 async with asyncio.timeout(self._writable_until - time.monotonic()):
-                    await asyncio.sleep(self._seconds / 7.5)
+                    await asyncio.sleep(pause)
                     try:
                         # One request that hangs must not use up every chance.
-                        if not await asyncio.wait_for(self._try_to_hold(), self._seconds / 5):
+                        if not await asyncio.wait_for(self._try_to_hold(), patience):
                             cause = f"{self._seen[0].get('holderIdentity')} holds it"
                             break
                     except (ApiError, TimeoutError) as error:
                         cause = str(error) or cause
+        # A round is cut off after its pause and its patience, so only a process that did not run can take longer.
+        if (took := time.monotonic() - began) > pause + 2 * patience:
+            cause = f"this process was paused or starved of CPU for about {took:.0f} s"
         self._writable_until = 0.0
         raise LeadershipLostError(f"lost the Lease {self._namespace}/{self._name}: {cause}")
 
-    async def release(self) -> None:
+    async def _release(self) -> None:
         """Lets a standby take over at once. If this fails, the Lease runs out by itself."""
         was_leading, self._writable_until = self.leading, 0.0
         with suppress(ApiError, TimeoutError):
@@ -106,7 +121,7 @@ class Elector:
         expired = started > self._seen[1] + spec.get("leaseDurationSeconds", self._seconds)
         if spec.get("holderIdentity") and not is_ours and not expired:
             return False
-        now = format_time(time.time(), "microseconds")
+        now = format_time(self._client.clock(), "microseconds")
         claim = {"holderIdentity": self.identity, "leaseDurationSeconds": self._seconds, "renewTime": now}
         if not is_ours:
             claim |= {"acquireTime": now, "leaseTransitions": spec.get("leaseTransitions", -1) + 1}

@@ -3,8 +3,11 @@
 import asyncio
 import logging
 import random
-from collections.abc import Awaitable, Callable, Hashable
+from collections import Counter
+from collections.abc import Awaitable, Callable, Hashable, Iterator
 from typing import Generic, NamedTuple, TypeVar
+
+from kthena.client.shares import SLOW_SECONDS, Shares
 
 log = logging.getLogger(__name__)
 K = TypeVar("K", bound=Hashable)
@@ -24,11 +27,16 @@ class Result(NamedTuple):
 
 
 class WorkQueue(Generic[K]):
-    def __init__(self, work: Callable[[K], Awaitable[Result]], workers: int) -> None:
-        self._work = work
-        self._workers = asyncio.Semaphore(workers)
-        self._open = asyncio.Event()
-        self._dirty: set[K] = set()
+    """Tenants take turns at the workers."""
+
+    def __init__(
+        self, work: Callable[[K], Awaitable[Result]], workers: int, tenant: Callable[[K], Hashable] = lambda key: key
+    ) -> None:
+        self._work, self._workers, self._tenant = work, workers, tenant
+        self._shares = Shares(workers)
+        self._is_running = False
+        self._dirty: dict[K, None] = {}
+        """In the order of their last request."""
         self._tasks: dict[K, asyncio.Task[None]] = {}
         self._timers: dict[K, asyncio.TimerHandle] = {}
         self._failures: dict[K, int] = {}
@@ -36,30 +44,48 @@ class WorkQueue(Generic[K]):
     def __len__(self) -> int:
         return len(self._dirty)
 
+    def is_crowded(self, key: K) -> bool:
+        return self._shares.is_crowded(self._tenant(key))
+
     def add(self, key: K) -> None:
-        self._dirty.add(key)
-        if key not in self._tasks:
+        self._dirty[key] = self._dirty.pop(key, None)
+        if self._is_running and key not in self._tasks:
             self._tasks[key] = asyncio.create_task(self._drain(key))
 
     async def run(self) -> None:
         """Keys wait until this is called, and work ends when it is cancelled."""
-        self._open.set()
+        self._is_running, backlog = True, self._backlog()
         try:
+            await asyncio.gather(*(self._feed(backlog) for _ in range(self._workers)))
             await asyncio.Future()
         finally:
-            self._open.clear()
+            self._is_running = False
             for timer in self._timers.values():
                 timer.cancel()
             for task in self._tasks.values():
                 task.cancel()
 
+    def _backlog(self) -> Iterator[K]:
+        """The keys from before the start: tenant by tenant in turn, and the latest requests first."""
+        seen, ranks = Counter[Hashable](), {}
+        for key in reversed(self._dirty):
+            ranks[key] = seen[self._tenant(key)]
+            seen[self._tenant(key)] += 1
+        return iter(sorted(ranks, key=ranks.__getitem__))
+
+    async def _feed(self, backlog: Iterator[K]) -> None:
+        """A few at a time. After a restart most need nothing, and a fresh event must not wait behind them all."""
+        for key in backlog:
+            if key in self._dirty and key not in self._tasks:
+                self.add(key)
+                await asyncio.wait([self._tasks[key]], timeout=SLOW_SECONDS)
+
     async def _drain(self, key: K) -> None:
         try:
             while key in self._dirty:
                 await asyncio.sleep(GATHER_SECONDS)
-                await self._open.wait()
-                async with self._workers:
-                    self._dirty.discard(key)
+                async with self._shares.slot(self._tenant(key)):
+                    del self._dirty[key]
                     try:
                         result = await self._work(key)
                     except Exception:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from enum import Enum, auto
+from itertools import count
 from typing import Generic, Protocol, TypeVar
 
 from kthena.k8s.objects import Object
@@ -21,6 +22,7 @@ class View(Protocol):
 
 
 V = TypeVar("V", bound=View)
+_stamps = count()
 
 
 class State(Enum):
@@ -28,7 +30,8 @@ class State(Enum):
     SYNCED = auto()
     ABSENT = auto()
     """The server does not serve the kind."""
-    FORBIDDEN = auto()
+    FAILING = auto()
+    """It may not be listed, or its list keeps failing. What the store holds is out of date."""
 
 
 class Store(Generic[V]):
@@ -44,7 +47,8 @@ class Store(Generic[V]):
         self.state = State.STARTING
         self.error = ""
         self.version = 0
-        self.changes = 0
+        self.stamp = next(_stamps)
+        """Changes whenever an object does. No two stores have the same."""
         self.on_change: Callable[[V | None, V | None], None] = lambda old, new: None
         self.on_state: Callable[[], None] = lambda: None
 
@@ -82,19 +86,22 @@ class Store(Generic[V]):
         self.set_state(state, error)
 
     def set_state(self, state: State, error: str = "") -> None:
-        changed, self.state, self.error = state is not self.state, state, error
+        changed, self.error, self.state = state is not self.state, error, state
         if changed:
             self.on_state()
 
     def _set(self, key: tuple[str, str], view: V | None) -> None:
-        old = self._views.pop(key, None)
-        if old is not None:
+        # In this order, so that a reader on another thread never misses an object that is only being changed.
+        old = self._views.get(key)
+        if view is None:
+            self._views.pop(key, None)
+        else:
+            self._views[key] = view
+            self._indexed.setdefault(self._index(view), {})[view.name] = view
+        if old is not None and (view is None or self._index(view) != self._index(old)):
             bucket = self._indexed[self._index(old)]
             del bucket[old.name]
             if not bucket:
                 del self._indexed[self._index(old)]
-        if view is not None:
-            self._views[key] = view
-            self._indexed.setdefault(self._index(view), {})[view.name] = view
-        self.changes += 1
+        self.stamp = next(_stamps)
         self.on_change(old, view)

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from kthena.api.names import Label
 from kthena.client.client import ApiError, Client
-from kthena.controller.expectations import Expectations, is_labelled
+from kthena.controller.brake import Brake
+from kthena.controller.expectations import Expectations
 from kthena.k8s.kinds import Kind
 from kthena.k8s.objects import Object
 from kthena.plan.actions import Write
@@ -53,19 +54,27 @@ class Executor:
     """Serves one pass over one ModelServing."""
 
     def __init__(
-        self, client: Client, expectations: Expectations, outcomes: Outcomes, serving: Object, traffic: Traffic
+        self,
+        client: Client,
+        expectations: Expectations,
+        outcomes: Outcomes,
+        serving: Object,
+        traffic: Traffic,
+        brake: Brake,
     ) -> None:
         self._client, self._expectations, self._outcomes, self._traffic = client, expectations, outcomes, traffic
-        self._metadata = serving["metadata"]
+        self._brake, self._metadata = brake, serving["metadata"]
         self._namespace: str = self._metadata["namespace"]
         self.failed: set[Key] = set()
         self.troubles: list[Trouble] = []
+        self.held = False
+        """The brake has held a write, which counts as failed."""
 
-    async def in_order(self, writes: Sequence[Write]) -> bool:
-        """Stops at the first failure."""
+    async def in_order(self, writes: Sequence[Write], *, brakes: bool) -> bool:
+        """Stops at the first failure, and with `brakes` at the first write that the brake holds."""
         with self._traffic.step(len(writes)):
             for write in writes:
-                if await self._send(write) is not None:
+                if (brakes and self._is_held(write)) or await self._send(write) is not None:
                     return False
         return True
 
@@ -81,6 +90,8 @@ class Executor:
                 refused = write.lane is not None and write.lane in closed
                 if refused or failures >= MAX_FAILURES or not self.failed.isdisjoint(write.needs):
                     self.failed.add(write.key)
+                elif self._is_held(write):
+                    continue
                 # A taken name says nothing about the other writes.
                 elif (error := await self._send(write)) is None or error.status == 409:
                     hire(1)
@@ -104,13 +115,22 @@ class Executor:
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
+    def _is_held(self, write: Write) -> bool:
+        if is_held := self._brake.holds(write):
+            self.failed.add(write.key)
+            self.held = True
+        return is_held
+
     async def _send(self, write: Write) -> ApiError | None:
         try:
             await self._request(write)
         except ApiError as error:
+            if error.status == 409 and write.may_exist and await self._is_ours(write):
+                return None
             self.failed.add(write.key)
             await self._explain(write, error)
             return error
+        self._brake.note(write)
         log.debug("%s/%s: %s", self._namespace, self._metadata["name"], write)
         return None
 
@@ -140,9 +160,13 @@ class Executor:
         if write.companion is not None:
             self._outcomes.written[write.key] = (write.companion.digest, result["metadata"]["resourceVersion"])
 
+    async def _is_ours(self, write: Write) -> bool:
+        found = await self._client.get(write.kind, self._namespace, write.name)
+        return bool(found and (view := view_object(found)).owner_uid == self._metadata["uid"] and not view.terminating)
+
     async def _explain(self, write: Write, error: ApiError) -> None:
         is_stale = error.status == 409 or (error.status == 404 and write.verb != "create")
-        if error.outcome_unknown or is_stale:
+        if (error.outcome_unknown or is_stale) and not write.may_exist:
             self._expectations.in_doubt(write.kind, write.name)
         if write.companion and await self._needs_replacing(write, error):
             self._outcomes.immutable[write.key] = write.companion.digest
@@ -181,7 +205,7 @@ class Executor:
         """Whether the object is ours. If it has lost the label that our caches select on, that is put back."""
         if view_object(found).owner_uid != self._metadata["uid"]:
             return False
-        if not is_labelled(found):
+        if (found["metadata"].get("labels") or {}).get(Label.NAME) != self._metadata["name"]:
             patch = {"metadata": {"uid": found["metadata"]["uid"], "labels": {Label.NAME: self._metadata["name"]}}}
             found = await self._client.patch(kind, self._namespace, found["metadata"]["name"], patch)
         self._expectations.wrote(kind, found)

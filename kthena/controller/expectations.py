@@ -48,7 +48,7 @@ class Expectations:
         for kind, name in list(self._doubts):
             found = await client.get(kind, self._namespace, name)
             cached = self._caches.start(self._watch(kind)).get(self._namespace if kind.namespaced else "", name)
-            if found is not None and (cached is not None or is_labelled(found)):
+            if found is not None and (cached is not None or _is_labelled(found)):
                 self.wrote(kind, found)
             elif cached is not None:
                 self.deleted(kind, name, cached.uid)
@@ -75,6 +75,6 @@ class Expectations:
         return store.state is State.SYNCED and view is not None and view.uid == deleted.uid and not view.terminating
 
 
-def is_labelled(obj: Object) -> bool:
+def _is_labelled(obj: Object) -> bool:
     """Whether the caches of owned objects would show it."""
     return Label.NAME in (obj["metadata"].get("labels") or {})

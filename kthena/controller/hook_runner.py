@@ -15,7 +15,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from kthena.controller.caches import Caches, NotSynced, ServingKey
+from kthena.controller.caches import waits_on
+from kthena.controller.readers import ServingKey
 from kthena.plan.actions import HookCall
 from kthena.plugins.instance import HookError
 from kthena.state.snapshot import CallId, Outcome, Outcomes
@@ -44,9 +45,12 @@ class _Running:
 
 class HookRunner:
     def __init__(
-        self, caches: Caches, enqueue: Callable[[ServingKey], None], timeout: float = DEFAULT_TIMEOUT_SECONDS
+        self,
+        clock: Callable[[], float],
+        enqueue: Callable[[ServingKey], None],
+        timeout: float = DEFAULT_TIMEOUT_SECONDS,
     ) -> None:
-        self._caches, self._enqueue, self._timeout = caches, enqueue, timeout
+        self._clock, self._enqueue, self._timeout = clock, enqueue, timeout
         self._running: dict[_Lane, _Running] = {}
 
     def start(self, key: ServingKey, outcomes: Outcomes, calls: Sequence[HookCall]) -> None:
@@ -64,8 +68,10 @@ class HookRunner:
     def _start_planned(self, key: ServingKey, outcomes: Outcomes, wanted: HookCall) -> None:
         failures = 1 + (outcomes.hooks[wanted.id].failures if wanted.id in outcomes.hooks else 0)
 
-        def note(value: Any, error: str | None) -> None:
-            outcomes.hooks[wanted.id] = Outcome(time.time(), value, error, failures if error else 0)
+        def note(value: Any, error: HookError | None) -> None:
+            now = self._clock()
+            failed = error and Outcome(now, None, str(error), failures, error.reason)
+            outcomes.hooks[wanted.id] = failed or Outcome(now, value)
             self._enqueue(key)
 
         self._launch(key, wanted, note, logs=failures == 1)
@@ -102,24 +108,24 @@ class HookRunner:
         self._launch(key, wanted, go_on, logs=True)
 
     def _launch(
-        self, key: ServingKey, wanted: HookCall, note: Callable[[Any, str | None], None], *, logs: bool
+        self, key: ServingKey, wanted: HookCall, note: Callable[[Any, HookError | None], None], *, logs: bool
     ) -> None:
         """`note` is called when the time is up, and when the call ends."""
         loop, call, lane = asyncio.get_running_loop(), wanted.call, (key, wanted.call.instance.name)
         running, limit = self._running[lane], self._timeout
         if wanted.deadline is not None:
-            limit = max(0.0, wanted.deadline - time.time())
+            limit = max(0.0, wanted.deadline - self._clock())
         too_slow = TimeoutError(
             "it was still running at its deadline" if wanted.deadline else f"no answer within {limit:g} s"
         )
 
         def time_out() -> None:
             del running.in_time[wanted.id]
-            note(None, str(HookError(lane[1], call.hook, too_slow)))
+            note(None, HookError(lane[1], call.hook, too_slow))
 
         timer, unwanted = loop.call_later(limit, time_out), Future[None]()
 
-        def finish(value: Any, error: str | None) -> None:
+        def finish(value: Any, error: HookError | None) -> None:
             timer.cancel()
             del running.calls[wanted.id]
             running.in_time.pop(wanted.id, None)
@@ -143,17 +149,15 @@ class HookRunner:
 
         def work() -> None:
             value, error = None, None
+            waits_on.set(loop)
             try:
                 value = call.run(lambda result: asyncio.run(_within(limit, result, too_slow, unwanted)))
             except HookError as failure:
                 if logs:
                     log.warning("%s/%s: %s: %s", *key, wanted.subject, failure.for_log())
-                error = str(failure)
-            except NotSynced as missing:
-                on_loop(self._caches.start, missing.watch)
-                error = f"plugin {lane[1]!r} waits for the list of {missing.watch.kind.resource}"
+                error = failure
             except asyncio.CancelledError as failure:
-                error = str(HookError(lane[1], call.hook, failure))
+                error = HookError(lane[1], call.hook, failure)
             on_loop(finish, value, error)
 
         running.calls[wanted.id] = running.in_time[wanted.id] = call.hook

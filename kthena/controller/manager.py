@@ -3,33 +3,36 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 
 from kthena.api.names import MODEL_SERVING
 from kthena.client.client import Client
 from kthena.client.events import Recorder
 from kthena.client.queue import Result, WorkQueue
 from kthena.client.store import State
-from kthena.controller.caches import Caches, NotSynced, ServingKey, Watch
+from kthena.controller.caches import Caches, NotSynced, Watch
 from kthena.controller.hook_runner import DEFAULT_TIMEOUT_SECONDS, HookRunner
+from kthena.controller.readers import ServingKey
 from kthena.controller.reconciler import Reconciler
 from kthena.controller.status_writes import status_differs
+from kthena.controller.threads import in_thread
+from kthena.controller.world import CachedWorld
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
+from kthena.k8s.objects import Object
 from kthena.plan.cache import Cache
-from kthena.plan.planner import plan, status_after
+from kthena.plan.planner import Plan, plan, status_after
 from kthena.plugins.cluster import UnreadableError
 from kthena.plugins.registry import Registry
 from kthena.state.record_format import NewerRecordError
 from kthena.state.snapshot import Outcome, Outcomes, Snapshot
 
 log = logging.getLogger(__name__)
-_T = TypeVar("_T")
 
 EVENT_SOURCE = "modelserving-controller"
-_EVENT_WRITERS = 2
+_STANDBY_POLL_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -44,15 +47,13 @@ class Manager:
     def __init__(self, client: Client, registry: Registry, options: Options, own_namespace: str) -> None:
         self._registry = registry
         self.on_pass: Callable[[float], None] = lambda seconds: None
-        self._tasks: set[asyncio.Task[None]] = set()
-        self.queue: WorkQueue[ServingKey] = WorkQueue(self._reconcile, options.workers)
-        self.caches = Caches(client, self._spawn, self.queue.add, options.namespaces)
+        self.queue: WorkQueue[ServingKey] = WorkQueue(self._reconcile, options.workers, tenant=lambda key: key[0])
+        self.caches = Caches(client, self.queue.add, options.namespaces)
         self._recorder = Recorder(client, EVENT_SOURCE)
-        hooks = HookRunner(self.caches, self.queue.add, options.hook_timeout)
-        self.reconciler = Reconciler(client, self.caches, registry, self._recorder, hooks, own_namespace)
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(asyncio.create_task(work))
+        hooks = HookRunner(client.clock, self.queue.add, options.hook_timeout)
+        self.reconciler = Reconciler(
+            client, self.caches, registry, self._recorder, hooks, own_namespace, self.queue.add, self.queue.is_crowded
+        )
 
     async def _reconcile(self, key: ServingKey) -> Result:
         started = time.perf_counter()
@@ -79,6 +80,7 @@ class Manager:
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
         """Fills the caches, and keeps them fresh. Nothing is written."""
+        running = asyncio.create_task(self.caches.run())
         try:
             for installed in filter(lambda each: self._registry.is_allowed(each.name), self._registry.all()):
                 if installed.error:
@@ -94,46 +96,73 @@ class Manager:
                 )
             yield
         finally:
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
+            running.cancel()
+            await asyncio.wait([running])
 
     async def run(self) -> None:
         """Reconciles until it is cancelled."""
         log.info("reconciling ModelServings in %s", ", ".join(self.caches.namespaces) or "all namespaces")
-        await asyncio.gather(self.queue.run(), *(self._recorder.run() for _ in range(_EVENT_WRITERS)))
+        await asyncio.gather(self.queue.run(), self._recorder.run())
 
     def serving_keys(self) -> list[ServingKey]:
         stores = [self.caches.stores[watch] for watch in self._core_watches() if watch.kind == MODEL_SERVING]
         for store in stores:
-            if store.state is State.FORBIDDEN:
+            if store.state is State.FAILING:
                 raise UnreadableError(store.error)
         return sorted((view.namespace, view.name) for store in stores for view in store.all())
 
-    async def observe(self, key: ServingKey, look: Callable[[Snapshot, Cache], _T]) -> _T | None:
-        """Calls a pure function on a ModelServing as it stands, once every cache that it needs is filled."""
+    async def stand_by(self) -> None:
+        """Plans each edit once and drops the plan, so that the caches which it needs are filled before a take-over."""
+        seen: dict[ServingKey, tuple[str, object]] = {}
+        while True:
+            stores = (self.caches.stores[watch] for watch in self._core_watches() if watch.kind == MODEL_SERVING)
+            views = {(view.namespace, view.name): view for store in stores for view in store.all()}
+            for key in seen.keys() - views.keys():
+                self.caches.readers.note(key, frozenset())
+                del seen[key]
+            for key, view in views.items():
+                version, edit = seen.get(key, ("", None))
+                if version != view.resource_version:
+                    seen[key] = view.resource_version, (view.uid, view.body["metadata"]["generation"])
+                    if edit != seen[key][1]:
+                        # The leader reports whatever is wrong with it.
+                        with suppress(Exception):
+                            await self.preview(key)
+            await asyncio.sleep(_STANDBY_POLL_SECONDS)
+
+    async def preview(self, key: ServingKey) -> list[str]:
+        """What would be done for a ModelServing as it stands, once every cache that it needs is filled."""
         while True:
             try:
                 serving = self.reconciler.serving(key)
                 if serving is None:
-                    return None
-                tracked = self.reconciler.track(key, serving)
-                return look(Snapshot(serving, tracked.world, Outcomes(), time.time()), tracked.cache)
+                    return []
+                world = CachedWorld(self.caches, key, serving["metadata"]["uid"], self.reconciler.controller_namespace)
+                snapshot = Snapshot(serving, world, Outcomes(warned=frozenset()), self.reconciler.clock())
+                with self.caches.pinned(key):
+                    made = await asyncio.wrap_future(in_thread(partial(_plan_once, snapshot, self._registry), "plan"))
             except NotSynced as waiting:
                 await self.caches.settled(waiting.watch)
+            except (NewerRecordError, UnreadableError) as error:
+                return [f"warning: {error}"]
+            else:
+                self.caches.readers.note(key, made.reads)
+                orphans = self.reconciler.ownership.orphans(key, serving, made)
+                return [f"would adopt {each.kind.kind} {each.name}" for each in orphans] or _describe(serving, made)
 
 
-def describe_next_plan(snapshot: Snapshot, cache: Cache) -> list[str]:
-    """The writes that the controller would make next if the API server accepts the new pods, and its warnings."""
-    snapshot = replace(snapshot, outcomes=Outcomes(warned=frozenset()))
-    try:
-        while (made := plan(snapshot, cache)).dry_run is not None:
-            snapshot.outcomes.dry_runs[made.dry_run.key] = Outcome(snapshot.now)
-    except (NewerRecordError, UnreadableError) as error:
-        return [f"warning: {error}"]
+def _plan_once(snapshot: Snapshot, registry: Registry) -> Plan:
+    """As if the API server accepted the new pods."""
+    cache = Cache(registry)
+    while (made := plan(snapshot, cache)).dry_run is not None:
+        snapshot.outcomes.dry_runs[made.dry_run.key] = Outcome(snapshot.now)
+    return made
+
+
+def _describe(serving: Object, made: Plan) -> list[str]:
     lines = [f"would {write}" for write in made.writes]
     lines += [f"would call {call.hook} of {call.instance.name} for {about}" for _, about, call, _ in made.effects.calls]
     if report := status_after(made):
-        lines += ["would update the status"] * status_differs(snapshot.serving, report.status)
+        lines += ["would update the status"] * status_differs(serving, report.status)
         lines += [f"warning: {each.reason}: {each.message}" for each in report.warnings]
     return lines

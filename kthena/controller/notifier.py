@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 
 from kthena.client.events import Recorder
-from kthena.controller.caches import Caches, ServingKey
+from kthena.controller.caches import Caches
 from kthena.controller.hook_runner import HookRunner
+from kthena.controller.readers import ServingKey
 from kthena.k8s.kinds import POD
 from kthena.k8s.objects import Object
 from kthena.plan.listeners import Listeners
@@ -22,8 +23,10 @@ class Notifier:
         self.roster: Mapping[str, Listed] = {}
         """Both are from the last plan."""
 
-    def emit(self, serving: Object, event: Event) -> None:
-        self._recorder.emit(serving, *event)
+    def emit(self, serving: Object, event: Event, *, busy: bool = False) -> None:
+        """While `busy`, a Normal event is not worth its request. Listeners still hear of it."""
+        if not (busy and event.type == "Normal"):
+            self._recorder.emit(serving, *event)
         self._tell(event)
 
     async def emit_now(self, serving: Object, event: Event) -> None:

@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import ssl
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +15,7 @@ from kthena.api.problems import UserError
 from kthena.client.client import Client
 from kthena.client.lease import DEFAULT_LEASE_SECONDS, Elector, LeadershipLostError
 from kthena.controller.manager import Manager
+from kthena.controller.threads import on_own_loop
 from kthena.install import manifests as install
 from kthena.plugins.registry import Registry
 
@@ -51,38 +54,44 @@ class Service:
     ) -> None:
         self._manager, self._client, self._registry = manager, client, registry
         self._namespace, self._options = namespace, options
-        self._stack = AsyncExitStack()
         self._elector: Elector | None = None
         self._webhook_is_up = options.webhook is None
 
     async def run(self) -> None:
         """Until it is cancelled. Raises `UserError` when it has lost its lease or cannot listen."""
         options = self._options
-        async with self._stack:
-            # The lease and the certificate must not queue behind a rollout, nor be fenced with it.
-            own_client = await self._stack.enter_async_context(Client(self._client.credentials))
-            if options.leader_elect:
-                self._elector = Elector(own_client, self._namespace, install.NAME, options.lease_seconds)
-                self._client.before_request = self._elector.fence
-                self._stack.push_async_callback(self._elector.release)
+        if options.leader_elect:
+            self._elector = Elector(self._own_client(), self._namespace, install.NAME, options.lease_seconds)
+            self._client.before_request = self._elector.fence
+        async with AsyncExitStack() as stack:
             if options.metrics_port:
-                await self._serve_metrics()
-            await self._stack.enter_async_context(self._manager.watching())
+                await stack.enter_async_context(self._serving_metrics())
+            await stack.enter_async_context(self._manager.watching())
             try:
+                # The lease and the webhook have event loops of their own, and never wait for this one.
                 async with asyncio.TaskGroup() as tasks:
                     if options.webhook is not None:
-                        tasks.create_task(self._serve_webhook(own_client, options.webhook))
+                        tasks.create_task(on_own_loop(partial(self._serve_webhook, options.webhook), "webhook"))
                     await (self._lead(tasks) if options.reconcile else asyncio.Future())
             except* (LeadershipLostError, UserError) as errors:
                 raise UserError(str(errors.exceptions[0])) from None
 
+    def _own_client(self) -> Client:
+        """Its requests do not queue behind a rollout, and are not fenced with it."""
+        return Client(self._client.credentials.for_another_loop())
+
     async def _lead(self, tasks: asyncio.TaskGroup) -> None:
         if self._elector is not None:
-            has_predecessor = await self._elector.acquire()
-            tasks.create_task(self._elector.hold())
+            elected = Future[bool]()
+            elected.set_running_or_notify_cancel()
+            tasks.create_task(on_own_loop(partial(self._elector.run, elected.set_result), "lease"))
+            standing_by = tasks.create_task(self._manager.stand_by())
+            has_predecessor = await asyncio.wrap_future(elected)
+            standing_by.cancel()
+            await asyncio.wait([standing_by])
             if has_predecessor:
-                # Only a list proves that the caches hold the last leader's last writes.
-                self._manager.caches.list_again()
+                # The caches may not hold the last leader's last writes yet.
+                self._manager.caches.catch_up()
         await self._manager.run()
 
     def _unready(self) -> list[str]:
@@ -90,7 +99,7 @@ class Service:
         lease = self._elector.trouble if self._elector else ""
         return [*self._manager.unready(), *filter(None, (webhook, lease))]
 
-    async def _serve_metrics(self) -> None:
+    def _serving_metrics(self) -> AbstractAsyncContextManager[None]:
         from aiohttp import web
 
         from kthena.controller.metrics import Metrics
@@ -107,26 +116,32 @@ class Service:
         async def scrape(_: web.Request) -> web.Response:
             return web.Response(body=metrics.text(), headers={"Content-Type": "text/plain; version=0.0.4"})
 
-        await self._listen(self._options.metrics_port, {"GET /readyz": ready, "GET /metrics": scrape})
+        return self._listening(self._options.metrics_port, {"GET /readyz": ready, "GET /metrics": scrape})
 
-    async def _serve_webhook(self, client: Client, options: WebhookOptions) -> None:
+    async def _serve_webhook(self, options: WebhookOptions) -> None:
         from kthena.controller.certificates import Certificates
         from kthena.controller.webhook import Webhook
 
+        client = self._own_client()
         certificates = Certificates(client, self._namespace, options.service, options.secret, options.files)
-        webhook = Webhook(self._manager.caches, self._registry, self._namespace, options.timeout)
+        webhook = Webhook(client, self._registry, self._namespace, options.timeout)
 
         async def listen() -> None:
             await certificates.loaded.wait()
             # The second path is the one in upstream's webhook configuration.
             paths = (install.WEBHOOK_PATH, "/validate-workload-ai-v1alpha1-modelserving")
             routes = {f"POST {path}": webhook.handle for path in paths}
-            await self._listen(options.port, routes, certificates.listener_context())
-            self._webhook_is_up = True
+            async with self._listening(options.port, routes, certificates.listener_context()):
+                self._webhook_is_up = True
+                await asyncio.Future()
 
-        await asyncio.gather(certificates.run(), listen())
+        async with client:
+            await asyncio.gather(certificates.run(), listen())
 
-    async def _listen(self, port: int, routes: Mapping[str, Handler], tls: ssl.SSLContext | None = None) -> None:
+    @asynccontextmanager
+    async def _listening(
+        self, port: int, routes: Mapping[str, Handler], tls: ssl.SSLContext | None = None
+    ) -> AsyncIterator[None]:
         from aiohttp import web
 
         async def alive(_: web.Request) -> web.Response:
@@ -138,10 +153,13 @@ class Service:
             app.router.add_route(method, path, handler)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
-        self._stack.push_async_callback(runner.cleanup)
         address = self._options.bind_address
         try:
             await web.TCPSite(runner, None if address == "*" else address, port, ssl_context=tls).start()
         except OSError as error:
             raise UserError(f"cannot listen on {address}, port {port}: {error.strerror}") from None
         log.info("serving %s on %s, port %d", ", ".join(route.split()[1] for route in routes), address, port)
+        try:
+            yield
+        finally:
+            await runner.cleanup()

@@ -14,11 +14,13 @@ def status_differs(serving: Object, status: Object) -> bool:
     return bool((serving.get("status") or {}) | ignored != status | ignored)
 
 
-def status_can_wait(serving: Object, status: Object, *, another_pass_follows: bool) -> bool:
+def status_can_wait(serving: Object, status: Object, *, another_pass_follows: bool, busy: bool) -> bool:
     """Whether this change may be merged with the next."""
     old = serving.get("status") or {}
-    if not status_differs(serving, status) or any(old.get(key) != status.get(key) for key in _URGENT):
+    if not status_differs(serving, status):
         return False
+    if any(old.get(key) != status.get(key) for key in _URGENT):
+        return another_pass_follows and busy
     return another_pass_follows or (status["replicas"] >= _MANY_GROUPS and _verdicts(old) == _verdicts(status))
 
 

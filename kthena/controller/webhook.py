@@ -1,7 +1,8 @@
 """The validating webhook. It makes the same call as `kthena validate`, with the cluster in the place of the file."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 import orjson
 from aiohttp import web
@@ -9,30 +10,47 @@ from aiohttp import web
 from kthena.api.parsing import without_roles
 from kthena.api.problems import Problem
 from kthena.api.validation import restart_problems
-from kthena.controller.caches import Caches, NotSynced
-from kthena.controller.world import CachedWorld
+from kthena.client.client import ApiError, Client
+from kthena.client.shares import Shares
+from kthena.controller.caches import name_selector
+from kthena.controller.threads import in_thread
+from kthena.k8s.nesting import load_cut, pack_cut
 from kthena.k8s.objects import Object, without_nulls
 from kthena.offline.render import check_fully
-from kthena.plugins.cluster import ANY_SCHEMA, Read, UnreadableError
+from kthena.plugins.cluster import ANY_SCHEMA, KindUnavailableError, Read
 from kthena.plugins.registry import Registry
 
-# Something that the chain reads may have been applied a moment ago, from the same file.
-_CACHE_LAG_SECONDS = 0.3
+_REVIEWS_AT_ONCE = 2
 
 
-class _Surroundings(CachedWorld):
-    """Other people's objects. As offline, every kind counts as served: a missing CRD is a condition, not a refusal."""
+class _Surroundings:
+    """Other people's objects, for one review on its thread.
 
-    was_read = False
-    unreadable = ""
+    They come from the server and not from a cache, since they may have been applied a moment ago, from the same file.
+    As offline, every kind counts as served: a missing CRD is a condition, not a refusal.
+    """
+
+    def __init__(self, client: Client, controller_namespace: str) -> None:
+        self._client, self._loop, self.controller_namespace = client, asyncio.get_running_loop(), controller_namespace
+        self._found: dict[Read, list[bytes]] = {}
+        self.unreadable = ""
 
     def objects(self, read: Read) -> list[Object]:
-        self.was_read = self.was_read or not read.owned
+        if read.owned or read.name == "":
+            return []
+        if read not in self._found:
+            self._found[read] = asyncio.run_coroutine_threadsafe(self._fetch(read), self._loop).result()
+        return list(map(orjson.loads, self._found[read]))
+
+    async def _fetch(self, read: Read) -> list[bytes]:
+        params = {"fieldSelector": name_selector(read.name)} if read.name else {}
         try:
-            return [] if read.owned else super().objects(read)
-        except UnreadableError as error:
-            self.unreadable = str(error)
-            raise
+            return list(map(pack_cut, await self._client.list(read.kind, read.namespace, params)))
+        except ApiError as error:
+            if error.status == 404:
+                return []
+            self.unreadable = f"cannot read {read.kind.resource}: {error}"
+            raise KindUnavailableError(self.unreadable) from None
 
     def schema(self, read: Read) -> Object | None:
         return ANY_SCHEMA
@@ -43,28 +61,29 @@ class _Surroundings(CachedWorld):
 
 @dataclass
 class Webhook:
-    caches: Caches
+    client: Client
     registry: Registry
     controller_namespace: str
     timeout: float
+    _shares: Shares = field(default_factory=lambda: Shares(_REVIEWS_AT_ONCE))
+    _reviews: set[asyncio.Task[list[Problem]]] = field(default_factory=set)
 
     async def handle(self, request: web.Request) -> web.Response:
         if request.content_type != "application/json":
             raise web.HTTPBadRequest(text="expected application/json\n")
         try:
-            review = orjson.loads(await request.read())["request"]
-            uid, new, old = review["uid"], without_nulls(review["object"]), without_nulls(review.get("oldObject"))
-            key = new["metadata"]["namespace"], new["metadata"]["name"]
+            review = load_cut(await request.read())["request"]
+            uid, new, old = review["uid"], _read(review["object"]), _read(review.get("oldObject") or {})
+            namespace, _ = new["metadata"]["namespace"], new["metadata"]["name"]
         except (ValueError, KeyError, TypeError):
             raise web.HTTPBadRequest(text="expected an AdmissionReview of a ModelServing\n") from None
-        surroundings = _Surroundings(self.caches, key, "", self.controller_namespace)
+        surroundings = _Surroundings(self.client, self.controller_namespace)
         if old and old.get("spec") == new.get("spec"):
             # A spec that has gone bad must not block a stop, a pause, or the removal of a finalizer.
             before, after = (list(restart_problems(without_roles(each))) for each in (old, new))
             problems = [problem for problem in after if problem not in before]
         else:
-            async with asyncio.timeout(self.timeout):
-                problems = await self._problems(new, surroundings)
+            problems = await self._problems(namespace, new, surroundings)
         # Our own missing permission is no fault of the manifest's.
         warnings = [
             str(each) for each in problems if surroundings.unreadable and surroundings.unreadable in each.message
@@ -76,15 +95,23 @@ class Webhook:
         answer = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
         return web.Response(body=orjson.dumps(answer), content_type="application/json")
 
-    async def _problems(self, manifest: Object, surroundings: _Surroundings) -> list[Problem]:
-        waited = False
-        while True:
-            try:
-                problems = check_fully(manifest, self.registry, surroundings)
-            except NotSynced as waiting:
-                await self.caches.settled(waiting.watch)
-                continue
-            if waited or not (problems and surroundings.was_read):
-                return problems
-            await asyncio.sleep(_CACHE_LAG_SECONDS)
-            waited = True
+    async def _problems(self, namespace: str, manifest: Object, surroundings: _Surroundings) -> list[Problem]:
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + self.timeout
+
+        async def review() -> list[Problem]:
+            async with asyncio.timeout_at(deadline) as limit, self._shares.slot(namespace):
+                # A thread cannot be stopped, so it keeps its slot until it ends.
+                limit.reschedule(None)
+                check = partial(check_fully, manifest, self.registry, surroundings)
+                return await asyncio.wrap_future(in_thread(check, "review"))
+
+        self._reviews.add(task := asyncio.create_task(review()))
+        task.add_done_callback(self._reviews.discard)
+        async with asyncio.timeout_at(deadline):
+            return await asyncio.shield(task)
+
+
+def _read(obj: Object) -> Object:
+    shallow: Object = without_nulls(orjson.loads(pack_cut(obj)))
+    return shallow

@@ -5,10 +5,11 @@ from functools import lru_cache
 from typing import Any
 
 from kthena.client.store import State, Store
-from kthena.controller.caches import Caches, ServingKey
+from kthena.controller.caches import Caches, Watch
+from kthena.controller.readers import ServingKey
 from kthena.k8s.kinds import POD, Kind
 from kthena.k8s.objects import Object
-from kthena.plugins.cluster import ANY_SCHEMA, Read, UnreadableError, schema_in
+from kthena.plugins.cluster import ANY_SCHEMA, KindUnavailableError, Read, schema_in
 from kthena.state.objects import Holdings, ObjectView
 
 
@@ -30,14 +31,15 @@ class CachedWorld:
         if read.name is not None:
             views = list(filter(None, [store.get(read.namespace or "", read.name)]))
         else:
-            # Copied in one step, since a ready hook may be reading from another thread.
+            # Copied in one step, since the event loop may be changing it.
             views = list(store.indexed(self._key if read.owned else read.namespace or "").values())
         return [view.body for view in views if not read.owned or read.derived or view.owner_uid == self._uid]
 
     def schema(self, read: Read) -> Object | None:
-        if self._readable(read).state is State.ABSENT:
-            return None
         definition = self._definition(read.kind)
+        # A kind whose CRD is there is served, even while it cannot be listed.
+        if (self._readable(read) if definition is None else self._store(read)).state is State.ABSENT:
+            return None
         if definition is None:
             return ANY_SCHEMA
         return None if definition.terminating else _schema(definition, read.kind)
@@ -48,7 +50,7 @@ class CachedWorld:
             definition = self._definition(read.kind)
             return store.state, definition and definition.resource_version
         if read.name is None:
-            return store.state, store.changes
+            return store.state, store.stamp
         view = store.get(read.namespace or "", read.name)
         return store.state, view and view.resource_version
 
@@ -58,15 +60,19 @@ class CachedWorld:
 
     def _store(self, read: Read) -> Store[Any]:
         namespace = self._key[0] if read.owned else read.namespace or self._key[0]
-        return self._caches.store(self._caches.watch_for(read.kind, namespace, owned=read.owned))
+        watch = self._caches.watch_for(read.kind, namespace, owned=read.owned)
+        store = self._caches.store(watch)
+        if watch.feed and store.state is State.SYNCED and not read.schema and read.name != "":
+            return self._caches.store(Watch(read.kind, read.namespace, name=read.name))
+        return store
 
     def _readable(self, read: Read) -> Store[Any]:
         store = self._store(read)
-        if store.state is State.FORBIDDEN:
-            raise UnreadableError(store.error)
+        if store.state is State.FAILING:
+            raise KindUnavailableError(store.error)
         return store
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=16)
 def _schema(definition: ObjectView, kind: Kind) -> Object | None:
     return schema_in(definition.body, kind)

@@ -46,11 +46,13 @@ def merge_patch(target: Any, patch: Any) -> Any:
     return {key: value for key, value in merged.items() if value is not None}
 
 
+def controller_of(obj: Object) -> Object:
+    """The owner reference that controls it. Empty if there is none."""
+    return next((each for each in obj["metadata"].get("ownerReferences") or () if each.get("controller")), {})
+
+
 def controller_uid(obj: Object) -> str | None:
-    for owner in obj["metadata"].get("ownerReferences") or ():
-        if owner.get("controller"):
-            return str(owner["uid"])
-    return None
+    return controller_of(obj).get("uid")
 
 
 def find_condition(obj: Object, condition_type: str) -> Object | None:

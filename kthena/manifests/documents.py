@@ -8,7 +8,8 @@ import yaml
 from yaml.reader import Reader, ReaderError
 
 from kthena.api.problems import UserError
-from kthena.manifests.values import MAX_DEPTH, Document, from_json, from_yaml
+from kthena.k8s.nesting import MAX_DEPTH
+from kthena.manifests.values import Document, from_json, from_yaml
 
 __all__ = ["MAX_BYTES", "Document", "read_documents"]
 

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import yaml
 
 from kthena.api.problems import UserError
+from kthena.k8s.nesting import MAX_DEPTH
 from kthena.k8s.objects import Path, format_path
 
-# A large CRD nests about 30 deep and has 50,000 values.
-MAX_DEPTH = 100
+# A large CRD has 50,000 values.
 MAX_VALUES = 1_000_000
 MAX_ALIASED_VALUES = 200_000
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from kthena.api import names
 from kthena.api.models import ModelServingSpec
-from kthena.api.parsing import spelling_problems
+from kthena.api.parsing import depth_problems, spelling_problems
 from kthena.api.pod_schema import pod_spec_problems
 from kthena.api.problems import Problem, UserError
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
@@ -19,23 +19,31 @@ from kthena.plugins.cluster import Cluster, Source
 from kthena.plugins.registry import Registry
 from kthena.render.live_spec import read_live
 
-# The webhook simulates on the controller's event loop.
+# The API server waits for the webhook's simulation.
 _SIMULATED_PODS = 512
 
 
 def check(manifest: Object, registry: Registry, source: Source) -> list[Problem]:
     """Everything that is wrong with a manifest that is about to be applied."""
+    return _check(manifest, registry, source)[0]
+
+
+def _check(manifest: Object, registry: Registry, source: Source) -> tuple[list[Problem], int]:
+    """The problems, and the weight of its pods."""
+    if deep := depth_problems(manifest):
+        return deep, 1
     misspelt = spelling_problems(manifest)
     metadata = manifest.get("metadata")
     if not isinstance(metadata, dict) or any(problem.path.startswith("metadata") for problem in misspelt):
         if not misspelt:
-            return [Problem("metadata", "is required")]
+            return [Problem("metadata", "is required")], 1
         manifest = {**manifest, "metadata": (metadata := {"name": "unnamed"})}
     cluster = Cluster(source, metadata.get("namespace") or "default", {})
     live = read_live(manifest, ChainBuilder(registry), cluster, admitting=True)
     # A plugin that trips over a mistyped pod has nothing to add.
     crashes = {str(error) for error in live.hook_errors} if misspelt else set()
-    return list(dict.fromkeys([*misspelt, *(problem for problem in live.problems if problem.message not in crashes)]))
+    problems = [*misspelt, *(problem for problem in live.problems if problem.message not in crashes)]
+    return list(dict.fromkeys(problems)), live.pod_weight
 
 
 def simulate(manifest: Object, registry: Registry, outside: Source) -> Simulator:
@@ -55,11 +63,12 @@ def require_reconciled(simulator: Simulator) -> None:
 
 def check_fully(manifest: Object, registry: Registry, outside: Source) -> list[Problem]:
     """`check`, and then the hooks that run only once there is a group."""
-    if problems := check(manifest, registry, outside):
+    problems, pod_weight = _check(manifest, registry, outside)
+    if problems:
         return problems
     small, spec = clone(manifest), ModelServingSpec.model_validate(manifest["spec"])
     group_size = max(1, sum(role.replicas * (1 + role.worker_replicas) for role in spec.template.roles))
-    small["spec"]["replicas"] = min(spec.replicas, 8, _SIMULATED_PODS // group_size)
+    small["spec"]["replicas"] = min(spec.replicas, 8, _SIMULATED_PODS // (group_size * pod_weight))
     try:
         simulator = simulate(small, registry, outside)
     except UserError as error:

@@ -65,6 +65,8 @@ class Write:
     """It is skipped if an earlier write to one of these failed."""
     companion: Companion | None = None
     """The companion that it creates or repairs."""
+    may_exist: bool = False
+    """Its kind cannot be listed, so this create is also done if the object is there already."""
 
     @property
     def key(self) -> Key:
@@ -149,7 +151,7 @@ class Effects:
         return moment > self.now
 
     def hook_failed(self, *errors: HookError) -> None:
-        self.troubles += [Trouble("PluginFailed", str(error)) for error in errors]
+        self.troubles += [Trouble(error.reason, str(error)) for error in errors]
         self.hook_errors += errors
 
 

@@ -27,14 +27,19 @@ class Entry(NamedTuple):
 class Cache:
     def __init__(self, registry: Registry) -> None:
         self.builder = ChainBuilder(registry)
+        self.hits = 0
+        """How often a group's work was skipped."""
+        self.clear()
+
+    def clear(self) -> None:
+        """Frees its memory. Not while a plan is using it."""
+        self._with_state = self.builder.with_state()
         self._values: dict[Hashable, Entry] = {}
         self._steps: dict[str, tuple[object, dict[int, tuple[Any, Any]]]] = {}
         self._rendered: dict[int, Entry] = {}
         self._rendered_reads: Reads = {}
         self._in_order: dict[Key, tuple[str, str]] = {}
         self._render_from = 0
-        self.hits = 0
-        """How often a group's work was skipped."""
 
 
 class CacheSession:
@@ -56,7 +61,7 @@ class CacheSession:
     def close(self, groups: Collection[int], render_from: int) -> None:
         """Forgets the values that this plan did not ask for, and the groups that are gone."""
         cache = self._cache
-        cache._values, cache._render_from = self._used, render_from
+        cache._values, cache._render_from, cache._with_state = self._used, render_from, []
         tables: list[dict[int, Any]] = [cache._rendered, *(table for _, table in cache._steps.values())]
         for table in tables:
             for ordinal in table.keys() - groups if len(table) > len(groups) else ():

@@ -9,6 +9,7 @@ from kthena.api import names
 from kthena.api.budget import Budget
 from kthena.api.models import ModelServing, ModelServingSpec
 from kthena.k8s.objects import Object
+from kthena.plan.actions import MAX_CREATES
 from kthena.plan.cache import CacheSession
 from kthena.plan.revisions import Revisions
 from kthena.plan.update_revision import Target
@@ -128,6 +129,11 @@ class PlanContext:
         last = Recovery(*self.record.recovery or ())
         policy = min(written.policy, last.policy, key=_GENTLEST_FIRST.index)
         return Recovery(policy, max(written.grace_seconds, last.grace_seconds))
+
+    @property
+    def max_creates(self) -> int:
+        """The pods of one role that one plan may make."""
+        return max(1, MAX_CREATES // self.live.pod_weight)
 
     def role_budget(self, role: str, desired: int) -> Budget:
         return self.rules.role_budgets.get(role) or Budget(desired, 1, 0, 0)

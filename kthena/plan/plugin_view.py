@@ -5,7 +5,7 @@ from dataclasses import replace
 from kthena.plan.actions import Effects, HookCall
 from kthena.plan.context import PlanContext
 from kthena.plan.units import Fleet, Group
-from kthena.plugins.cluster import Cluster, Read
+from kthena.plugins.cluster import Cluster
 from kthena.plugins.contexts import ServingContext
 from kthena.state.pods import Trouble
 from kthena.state.snapshot import CallId
@@ -53,9 +53,6 @@ def request_call(ctx: PlanContext, call: HookCall, effects: Effects, *, not_befo
     if not_before is None:
         not_before = outcome.at + min(MAX_RETRY_SECONDS, 2.0 ** min(outcome.failures - 2, 16)) if outcome else 0
     if outcome and outcome.error and (call.deadline is None or effects.waits_until(not_before + _RECOVERED_SECONDS)):
-        effects.troubles.append(Trouble("PluginFailed", f"{call.subject}: {outcome.error}"))
+        effects.troubles.append(Trouble(outcome.reason, f"{call.subject}: {outcome.error}"))
     if not effects.waits_until(not_before):
-        # Stops the plan until these caches are filled, so that the hook is not interrupted halfway for one.
-        for kind in call.call.instance.plugin.reads if call.call.instance.plugin else ():
-            ctx.snapshot.world.version(Read(kind))
         effects.calls.append(call)

@@ -1,7 +1,7 @@
 """Applies the recovery policy to lost and failing pods."""
 
 from collections.abc import Sequence
-from math import ceil
+from math import ceil, floor
 
 from kthena.api import names
 from kthena.plan.actions import Action, Decision, Effects
@@ -78,12 +78,19 @@ def _track_failures(ctx: PlanContext, replica: Replica, effects: Effects) -> Rep
             forgiven[worker] = pod.restarts
         if _is_failing(ctx, pod, forgiven.get(worker)):
             failing[worker] = since.get(worker, ceil(ctx.now))
-    rebuilds = before.rebuilds
+    rebuilds, ready_since = before.rebuilds, before.ready_since
+    if ready_since is not None:
+        ready_since = (ready_since or floor(ctx.now)) if replica.ready else 0
     if rebuilds and replica.ready:
-        ready_since = max(pod.ready_changed or pod.created for pod in pods)
-        rebuilds *= effects.waits_until(ready_since + HEALTHY_RESET_SECONDS)
-    blamed = before.blamed if before.blamed in failing else None
-    after = Failures(rebuilds, blamed, tuple(sorted(failing.items())), tuple(sorted(forgiven.items())), before.unknown)
+        rebuilds *= effects.waits_until((ready_since or max(pod.created for pod in pods)) + HEALTHY_RESET_SECONDS)
+    after = before._replace(
+        rebuilds=rebuilds,
+        blamed=before.blamed if before.blamed in failing else None,
+        failing=tuple(sorted(failing.items())),
+        forgiven=tuple(sorted(forgiven.items())),
+        ready_since=ready_since if rebuilds else None,
+        evicted=before.evicted and not replica.ready,
+    )
     return replica.record._replace(health=after)
 
 
@@ -115,10 +122,11 @@ def _overdue(
         health = replica.record.health
         for worker, since in health.failing:
             pod = replica.pods[worker]
-            counts = not pod.evicted and worker != health.blamed
+            # An eviction costs no wait, unless it follows another with no readiness in between.
+            counts = (health.evicted or not pod.evicted) and worker != health.blamed
             wait = max(grace, delay if counts else 0)
             if (pulling and not pod.finished) or (wait and effects.waits_until(since + wait)):
                 continue
-            counted = health._replace(rebuilds=health.rebuilds + counts, blamed=worker)
+            counted = health._replace(rebuilds=health.rebuilds + counts, blamed=worker, evicted=pod.evicted)
             return replica.id, replica.record._replace(health=counted), pod
     return None

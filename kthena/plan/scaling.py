@@ -1,10 +1,10 @@
 """Proposes how to bring the groups, and each role's replicas in them, to the number that is wanted."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import count, islice
 
-from kthena.plan.actions import MAX_CREATES, Effects
+from kthena.plan.actions import Effects
 from kthena.plan.budgets import Proposal
 from kthena.plan.context import PlanContext
 from kthena.plan.parking import GROUPS, parked_at, parked_replica
@@ -16,22 +16,28 @@ from kthena.render.blueprint import Blueprint
 def scale_groups(ctx: PlanContext, groups: Fleet[Group], current: str, effects: Effects) -> Proposal[Group]:
     """`current` is the revision that the groups which are behind are on."""
     ordinals, kept = _grow(groups, is_parked=GROUPS in ctx.record.parked)
-    # Groups join as fast as their pods can be made, so that a large bring-up is not planned over and over.
-    room, created = MAX_CREATES - sum(group.unmade for group in groups.units) if ordinals else 0, []
-    for ordinal in ordinals:
-        if room <= 0:
-            break
-        revision = revision_for_new_group(ctx, groups, ordinal, current)
-        created.append((ordinal, revision))
-        room -= max(1, _size(ctx, revision))
+    wanted = ((ordinal, revision_for_new_group(ctx, groups, ordinal, current)) for ordinal in ordinals)
     return Proposal(
         "the number of groups",
         keep=kept,
-        create=created,
+        create=first_to_create(ctx, groups, wanted),
         remove=expendable_groups(ctx, groups, groups.regular, groups.budget.desired, effects),
         # In a rollout the strategy removes surge groups. While that is paused or refused, it is done here.
         retires_surge=not ctx.may_roll and sum(group.surge for group in groups.staying) > groups.budget.max_surge,
     )
+
+
+def first_to_create(ctx: PlanContext, groups: Fleet[Group], wanted: Iterable[tuple[int, str]]) -> list[tuple[int, str]]:
+    """Groups join as fast as their pods can be made, so that a large bring-up is not planned over and over."""
+    created: list[tuple[int, str]] = []
+    for ordinal, revision in wanted:
+        if not created:
+            room = ctx.max_creates - sum(group.unmade for group in groups.units)
+        if room <= 0:
+            break
+        created.append((ordinal, revision))
+        room -= max(1, _size(ctx, revision))
+    return created
 
 
 def revision_for_new_group(ctx: PlanContext, groups: Fleet[Group], position: int, current: str) -> str:

@@ -131,6 +131,9 @@ def _successor(ctx: PlanContext, group: Group, replica: Replica) -> ReplicaRecor
 def _afresh(replica: Replica, revision: str) -> ReplicaRecord:
     """The back-off goes on, unless the revision is another."""
     health = replica.record.health
-    failures = Failures(health.rebuilds if revision == replica.revision else 0, unknown=health.unknown)
+    failures = Failures(unknown=health.unknown)
+    if revision == replica.revision:
+        ready_since = 0 if health.rebuilds else None
+        failures = failures._replace(rebuilds=health.rebuilds, ready_since=ready_since, evicted=health.evicted)
     record = after(after(replica.record, Trigger.EMPTY), Trigger.RESUME)
     return record._replace(revision=revision, whole=False, health=failures)

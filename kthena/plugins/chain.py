@@ -3,6 +3,7 @@
 Nothing outside this package calls a hook in any other way, or touches pluggy.
 """
 
+import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -38,6 +39,8 @@ _T = TypeVar("_T")
 _DEFAULT_DRAIN_LIMIT = 60
 # The describe hooks that are running now, each with its type of context. Hooks that do I/O ask from other threads.
 _describing: ContextVar[tuple[tuple[str, type[Context]], ...]] = ContextVar("describing", default=())
+# The pod that is being shaped, as each plugin left it. Plans on several threads may share a chain.
+_trail: ContextVar[list[tuple[PluginInstance, bytes]]] = ContextVar("trail")
 
 
 class Answers(NamedTuple, Generic[_T]):
@@ -117,7 +120,6 @@ class Chain:
         self.instances = tuple(instance for instance in instances if instance.plugin is not None)
         self.plugins: Mapping[str, Plugin] = _Peers(self.instances)
         self._implementing: dict[str, tuple[PluginInstance, ...]] = {}
-        self._trail: list[tuple[PluginInstance, bytes]] = []
 
     def implementing(self, hook: str) -> tuple[PluginInstance, ...]:
         if hook not in self._implementing:
@@ -199,15 +201,17 @@ class Chain:
             return
         # Checking the pod after every plugin is slow, so only the finished pod is checked. `_trail` keeps the pod as
         # each plugin left it. After a failure those are checked in order, to blame the first plugin that broke it.
-        check, self._trail = checks.identity_guard(pod), []
+        check, token = checks.identity_guard(pod), _trail.set([])
         try:
             self._hooks.on_pod_create(pod=pod, ctx=ctx)
             check(pod)
         except Exception:
-            for instance, left in self._trail:
+            for instance, left in _trail.get():
                 with instance.guard("on_pod_create"):
                     check(orjson.loads(left))
             raise
+        finally:
+            _trail.reset(token)
 
     def podgroup_strategy(self, pods: Sequence[Pod], ctx: GroupContext) -> ResolvedGang | None:
         gang: _AuthoredGang | None = self._hooks.podgroup_strategy(pods=pods, ctx=ctx)
@@ -304,22 +308,24 @@ class Chain:
         manager.add_hookspecs(hookspecs)
         # pluggy calls the last registered first.
         for position, instance in reversed(list(enumerate(self._running))):
-            guarded = {hook: self._guarded(instance, hook) for hook in WRAPPABLE_HOOKS if instance.implements(hook)}
+            guarded = {hook: self._guarded(position, hook) for hook in WRAPPABLE_HOOKS if instance.implements(hook)}
             if guarded:
                 manager.register(SimpleNamespace(**guarded), name=f"{position}:{instance.name}")
         return manager.hook
 
-    def _guarded(self, instance: PluginInstance, hook: str) -> Callable[..., Any]:
+    def _guarded(self, position: int, hook: str) -> Callable[..., Any]:
         """The implementation with its scope, its blame and its result check, in a form that pluggy can call."""
-        prepare: Callable[..., Prepared] = getattr(self, f"_prepare_{hook}")
-        is_wrapper = instance.installed.hooks[hook].is_wrapper
+        prepare: Callable[..., Prepared] = getattr(Chain, f"_prepare_{hook}")
+        is_wrapper = self._running[position].installed.hooks[hook].is_wrapper
+        # pluggy's objects form cycles, which would keep every config that was ever used until a full collection.
+        chain = weakref.proxy(self)
 
         def plain(*arguments: Any) -> Any:
-            prepared = prepare(instance, *arguments)
+            prepared = prepare(chain, instance := chain._running[position], *arguments)
             return None if prepared is None else instance.call(hook, prepared[1], **prepared[0])
 
         def wrapper(*arguments: Any) -> Generator[None, Any, Any]:
-            prepared = prepare(instance, *arguments)
+            prepared = prepare(chain, instance := chain._running[position], *arguments)
             if prepared is None:
                 return (yield)
             with instance.guard(hook):
@@ -343,7 +349,7 @@ class Chain:
             checks.nothing(result)
             if isinstance(pod.get("metadata"), dict):
                 pod["metadata"].setdefault("annotations", {})
-            self._trail.append((instance, left := orjson.dumps(pod)))
+            _trail.get().append((instance, left := orjson.dumps(pod)))
             # The plugin may have put a list or dict of its own config in the pod, where a later plugin could edit it.
             # So the pod's contents are replaced by copies. That is skipped if the chain has a wrapper: it may keep a
             # container across its `yield`, and its edits to that would be lost.

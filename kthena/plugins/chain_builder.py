@@ -1,8 +1,8 @@
-"""Builds one ModelServing's chains, and keeps them: a config is parsed once, not once for each pod or pass."""
+"""Builds one ModelServing's chains. A config is parsed once, and kept for as long as something uses it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from kthena.api.models import ModelServing, PluginEntry, PluginScope
 from kthena.api.problems import Problem, suggest
@@ -13,8 +13,13 @@ from kthena.plugins.contexts import Context
 from kthena.plugins.instance import HookError, PluginInstance, instantiate
 from kthena.plugins.registry import Registry
 
-# Far more than the revisions that are in use at once.
-_KEPT = 256
+# Real chains have under a dozen. Each entry costs time for every pod.
+MAX_ENTRIES = 64
+
+_Instances = WeakValueDictionary[bytes, PluginInstance]
+# Most ModelServings run the defaults alone, and share one chain. An instance that has config or state is never shared.
+_shared: WeakKeyDictionary[Registry, _Instances] = WeakKeyDictionary()
+_chains: WeakValueDictionary[tuple[PluginInstance, ...], Chain] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -32,15 +37,19 @@ class ListedChain:
 class ChainBuilder:
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
-        self._instance = lru_cache(_KEPT)(self._parse)
-        self._chain = lru_cache(_KEPT)(Chain)
+        self._own = _Instances()
+        self._shared = _shared.setdefault(registry, _Instances())
 
     def instance(self, entry: PluginEntry) -> PluginInstance:
-        return self._instance(canonical(without_nulls(entry.to_json())))
+        written = canonical(without_nulls(entry.to_json()))
+        if found := self._own.get(written) or self._shared.get(written):
+            return found
+        made = instantiate(PluginEntry.model_validate_json(written), self.registry.get(entry.name))
+        return (self._own if entry.config or made.has_state else self._shared).setdefault(written, made)
 
-    def _parse(self, written: bytes) -> PluginInstance:
-        entry = PluginEntry.model_validate_json(written)
-        return instantiate(entry, self.registry.get(entry.name))
+    def with_state(self) -> list[PluginInstance]:
+        """The instances in use that would forget something if they were made again."""
+        return [instance for instance in self._own.values() if instance.has_state]
 
     def with_defaults(self, instances: Sequence[PluginInstance]) -> tuple[PluginInstance, ...]:
         listed = {instance.name for instance in instances}
@@ -50,10 +59,13 @@ class ChainBuilder:
         )
 
     def chain(self, instances: Sequence[PluginInstance]) -> Chain:
-        return self._chain(self.with_defaults(instances))
+        key = self.with_defaults(instances)
+        return _chains.get(key) or _chains.setdefault(key, Chain(key))
 
     def listed(self, serving: ModelServing, cluster: Cluster) -> ListedChain:
         """Expands the live spec's chain, and finds what is wrong with it."""
+        if len(serving.spec.plugins) > MAX_ENTRIES:
+            return self._too_long("has", len(serving.spec.plugins))
         ctx = Context(model_serving=serving, cluster=cluster, plugins={}, scope=PluginScope())
         instances: list[PluginInstance] = []
         expanders: list[PluginInstance] = []
@@ -79,6 +91,8 @@ class ChainBuilder:
             except HookError as error:
                 problems.append(Problem(path, str(error)))
                 rest, failed = None, True
+            if rest is not None and len(rest) > MAX_ENTRIES:
+                return self._too_long("expands to", len(rest))
             # After a failed expansion the later entries are dropped. They may be partial overrides of a preset's
             # entries, and checking them alone would report problems that are not there.
             instances = [] if failed else instances if rest is None else [self.instance(each) for each in rest]
@@ -86,8 +100,10 @@ class ChainBuilder:
                 paths.setdefault(each, f"{path}({each.name})")
                 if each.implements("expand_chain"):
                     problems.append(Problem(path, f"expands to {each.name!r}, which cannot be nested"))
+        if len(instances) > MAX_ENTRIES:
+            return self._too_long("expands to", len(instances))
         for instance in self.with_defaults([*expanders, *instances]):
-            path = paths.setdefault(instance, f"spec.plugins({instance.name}, a default)")
+            path = paths.setdefault(instance, _path_of_default(instance))
             problems += [Problem(f"{path}.{problem.path}", problem.message) for problem in instance.problems]
             if instance.name in self.registry.mandatory and (
                 instance.scope.roles or (instance.scope.target or "All") != "All"
@@ -95,6 +111,14 @@ class ChainBuilder:
                 message = f"the operator made {instance.name!r} mandatory, so it cannot have a scope"
                 problems.append(Problem(f"{path}.scope", message))
         return ListedChain(tuple(instances), tuple(expanders), paths, problems)
+
+    def _too_long(self, verb: str, count: int) -> ListedChain:
+        problem = Problem("spec.plugins", f"{verb} {count:,} entries; the limit is {MAX_ENTRIES}")
+        return ListedChain((), (), {each: _path_of_default(each) for each in self.with_defaults(())}, [problem])
+
+
+def _path_of_default(instance: PluginInstance) -> str:
+    return f"spec.plugins({instance.name}, a default)"
 
 
 def _unknown_roles(instance: PluginInstance, path: str, serving: ModelServing) -> list[Problem]:

@@ -18,7 +18,11 @@ ANY_SCHEMA: Object = {"x-kubernetes-preserve-unknown-fields": True}
 
 
 class UnreadableError(UserError):
-    """A hook asked for a kind that it did not declare, or that the controller may not watch."""
+    """A hook asked for a kind that it did not declare, or that the controller cannot watch."""
+
+
+class KindUnavailableError(UnreadableError):
+    """The controller may not list the kind, or that list keeps failing."""
 
 
 class Read(NamedTuple):

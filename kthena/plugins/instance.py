@@ -16,13 +16,14 @@ from kthena.api.problems import Problem, UserError, model_problems, suggest
 from kthena.k8s.objects import canonical
 from kthena.plugins.base import InvalidSpecError, Plugin, live_fields
 from kthena.plugins.class_checks import IO_HOOKS
+from kthena.plugins.cluster import KindUnavailableError
 from kthena.plugins.contexts import Context, ServingContext
 from kthena.plugins.registry import Installed
 
 log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
-# A pure hook holds up every ModelServing while it runs, and should take microseconds.
+# A pure hook holds up its namespace's plans while it runs, and should take microseconds.
 SLOW_HOOK_SECONDS = 0.1
 TARGETS = ("All", "Entry", "Worker")
 
@@ -36,6 +37,7 @@ class HookError(UserError):
         detail = str(cause) if explained else f"{type(cause).__name__}: {cause}".removesuffix(": ")
         super().__init__(f"plugin {plugin!r} failed in {hook}: {detail}")
         self.crash = None if explained else cause
+        self.reason = "KindUnavailable" if isinstance(cause, KindUnavailableError) else "PluginFailed"
         self._summary = f"plugin {plugin!r} failed in {hook} with {type(cause).__name__}"
 
     def for_log(self) -> str:
@@ -67,6 +69,11 @@ class PluginInstance:
         assert self.plugin is not None
         config = self.plugin.model_dump(exclude=set(live_fields(type(self.plugin))))
         return self.name, canonical(_plain(config))
+
+    @property
+    def has_state(self) -> bool:
+        """Its class declares private attributes, which is how a frozen plugin remembers something."""
+        return self.plugin is not None and self.plugin.__private_attributes__.keys() != {"_settings"}
 
     def implements(self, hook: str) -> bool:
         return self.plugin is not None and hook in self.installed.hooks
@@ -116,7 +123,7 @@ class Guard:
         installed, hook, seconds = self._instance.installed, self._hook, time.perf_counter() - self._started
         installed.usage[hook].seconds += seconds
         if seconds > SLOW_HOOK_SECONDS and hook not in IO_HOOKS and not installed.hooks[hook].is_wrapper:
-            log.warning("plugin %r took %.2f s in %s, and held up the controller", installed.name, seconds, hook)
+            log.warning("plugin %r took %.2f s in %s, and held up its namespace", installed.name, seconds, hook)
         if error is not None and isinstance(error, Exception | SystemExit) and not isinstance(error, HookError):
             installed.usage[hook].errors += 1
             raise HookError(installed.name, hook, error) from error

@@ -1,12 +1,14 @@
 """The live spec, read and checked: the one verdict that the controller and the offline commands share."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from math import ceil
 
 from kthena.api.models import ModelServing, PluginScope
 from kthena.api.parsing import parse, without_roles
 from kthena.api.problems import Problem
 from kthena.api.validation import validate
-from kthena.k8s.objects import Object
+from kthena.k8s.objects import Object, pack
 from kthena.plugins.chain import Chain
 from kthena.plugins.chain_builder import ChainBuilder, ListedChain
 from kthena.plugins.cluster import Cluster
@@ -14,6 +16,10 @@ from kthena.plugins.contexts import Context
 from kthena.plugins.instance import HookError, PluginInstance
 from kthena.render.blueprint import Blueprint
 from kthena.revisions.stored import Revision, RevisionData
+
+# A group is rendered in one go, and every pod is cached. As JSON, after the plugins; a real pod has 2 to 20 KiB.
+MAX_GROUP_MIB, MAX_TOTAL_MIB = 16, 512
+_ORDINARY_POD_BYTES = 16 * 1024
 
 
 @dataclass(eq=False)
@@ -28,6 +34,8 @@ class LiveSpec:
     problems: list[Problem] = field(default_factory=list)
     reason: str = "InvalidSpec"
     hook_errors: list[HookError] = field(default_factory=list)
+    pod_weight: int = 1
+    """How many ordinary pods its largest one counts as, where work is bounded by a number of pods."""
 
     def context(self, cluster: Cluster) -> Context:
         return Context(model_serving=self.serving, cluster=cluster, plugins=self.chain.plugins, scope=PluginScope())
@@ -78,16 +86,31 @@ def _try_pods(live: LiveSpec, data: RevisionData, cluster: Cluster) -> None:
     """Shapes one pod from each template, so that a plugin's objection comes before any rollout."""
     counts = {role.name: role.replicas for role in data.roles.values()}
     blueprint = Blueprint(Revision("trial", 0, data), live.chain, live.serving, counts)
+    group_bytes = 0
     for index, role in enumerate(data.roles.values()):
         for worker, key in enumerate(("entryTemplate", "workerTemplate")[: role.worker_replicas + 1]):
             try:
-                blueprint.pod(blueprint.pod_context(cluster, 0, role.name, 0, worker))
+                size = len(pack(blueprint.pod(blueprint.pod_context(cluster, 0, role.name, 0, worker))))
             except HookError as error:
                 _blame(live, f"spec.template.roles[{index}].{key}", error)
+            else:
+                group_bytes += size * max(1, role.replicas) * (role.worker_replicas if worker else 1)
+                live.pod_weight = max(live.pod_weight, 1 + size // _ORDINARY_POD_BYTES)
+    live.problems += _size_problems(group_bytes / 2**20, live.serving.spec.replicas)
+
+
+def _size_problems(group_mib: float, groups: int) -> Iterator[Problem]:
+    advice = "move large text from the templates to a ConfigMap"
+    if group_mib > MAX_GROUP_MIB:
+        message = f"one group's pods come to {ceil(group_mib):,} MiB of JSON; the limit is {MAX_GROUP_MIB}"
+        yield Problem("spec.template.roles", f"{message}, so {advice}")
+    elif group_mib * groups > MAX_TOTAL_MIB:
+        message = f"the pods come to {ceil(group_mib * groups):,} MiB of JSON; the limit is {MAX_TOTAL_MIB}"
+        yield Problem("spec.replicas", f"{message}, so {advice}")
 
 
 def _blame(live: LiveSpec, path: str, error: HookError) -> None:
     live.problems.append(Problem(path, str(error)))
     if not error.blames_spec:
-        live.reason = "PluginFailed"
+        live.reason = error.reason
         live.hook_errors.append(error)

@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from kthena.api import names
 from kthena.api.models import PluginEntry, Role
 from kthena.api.names import Label
+from kthena.k8s.nesting import is_cut, pack_cut
 from kthena.k8s.objects import Object, canonical, digest, without_nulls
 from kthena.revisions.normalize import template_meaning
 
@@ -90,6 +91,8 @@ def read_revision(obj: Object, serving_name: str) -> Revision:
     label = metadata["name"].removeprefix(serving_name + "-")
     known: dict[str, Any] = {"uid": metadata.get("uid"), "created": metadata.get("creationTimestamp", "")}
     number = obj.get("revision", 0)
+    if is_cut(pack_cut(obj)):
+        return Revision(label, number, error="is nested too deep", **known)
     try:
         stored = without_nulls(obj.get("data"))
         stored = {"data": stored} if isinstance(stored, list) else stored

@@ -9,7 +9,8 @@ import orjson
 from kthena.api import names
 from kthena.api.names import Label
 from kthena.k8s.kinds import Kind
-from kthena.k8s.objects import Object, controller_uid, pack
+from kthena.k8s.nesting import pack_cut
+from kthena.k8s.objects import Object, controller_of
 from kthena.k8s.times import parse_time
 from kthena.state.pods import PodView
 
@@ -28,6 +29,8 @@ class ObjectView:
     group: int | None
     role_id: str | None
     deadline: float | None
+    mislabelled: bool
+    """Its name label is not its owner's name."""
     packed: bytes
 
     @property
@@ -43,19 +46,27 @@ class ObjectView:
 def view_object(obj: Object) -> ObjectView:
     metadata = obj["metadata"]
     labels = metadata.get("labels") or {}
-    namespace, serving_name = sys.intern(metadata.get("namespace", "")), sys.intern(labels.get(Label.NAME, ""))
+    namespace, owner, labelled = (
+        sys.intern(metadata.get("namespace", "")),
+        controller_of(obj),
+        labels.get(Label.NAME, ""),
+    )
+    # Anyone may edit the label, so it only stands in for an owner reference.
+    serving_name = sys.intern(owner["name"] if owner.get("kind") == names.MODEL_SERVING.kind else labelled)
+    owner_uid = owner.get("uid") if namespace else labels.get(names.OWNER_UID)
     return ObjectView(
         name=metadata["name"],
         namespace=namespace,
         uid=metadata["uid"],
         resource_version=metadata["resourceVersion"],
-        owner_uid=controller_uid(obj) if namespace else labels.get(names.OWNER_UID),
+        owner_uid=owner_uid and sys.intern(owner_uid),
         serving_name=serving_name,
         owner_namespace=namespace or labels.get(names.OWNER_NAMESPACE, ""),
         group=names.parse_group_name(serving_name, labels.get(Label.GROUP_NAME, "")),
         role_id=labels.get(Label.ROLE_ID),
         deadline=parse_time(metadata.get("deletionTimestamp")),
-        packed=pack(obj),
+        mislabelled=labelled != serving_name,
+        packed=pack_cut(obj),
     )
 
 
@@ -79,6 +90,8 @@ class Holdings:
         self.objects: dict[Kind, dict[str, ObjectView]] = {}
         self.groups: dict[int, Members] = {}
         self.ungrouped = Members()
+        self.pods_stamp = 0
+        """Changes whenever a pod does."""
 
     def __bool__(self) -> bool:
         return bool(self.pods) or any(self.objects.values())
@@ -104,4 +117,6 @@ class Holdings:
             self.groups[view.group] = Members()
         members = self.ungrouped if view.group is None else self.groups[view.group]
         members.stamp = next(self._stamps)
+        if isinstance(view, PodView):
+            self.pods_stamp = members.stamp
         return members

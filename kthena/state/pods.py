@@ -8,7 +8,7 @@ import orjson
 
 from kthena.api import names
 from kthena.api.names import Label
-from kthena.k8s.objects import Object, controller_uid, find_condition, pack
+from kthena.k8s.objects import Object, controller_of, find_condition, pack
 from kthena.k8s.pods import is_restarted, is_sidecar
 from kthena.k8s.times import parse_time
 
@@ -39,6 +39,8 @@ class PodView:
     serving_name: str
     place: tuple[int, str, int, int] | None
     """Group, role, replica and worker index."""
+    mislabelled: bool
+    """A label that follows from its name is missing or wrong."""
     revision: str | None
     created: float
     deadline: float | None
@@ -83,7 +85,7 @@ class PodView:
 def view_pod(pod: Object) -> PodView:
     metadata, status = pod["metadata"], pod.get("status") or {}
     labels, annotations = metadata.get("labels") or {}, metadata.get("annotations") or {}
-    owner: Object = next((each for each in metadata.get("ownerReferences") or () if each.get("controller")), {})
+    owner = controller_of(pod)
     serving_name = sys.intern(owner.get("name") or labels.get(Label.NAME, ""))
     readiness = find_condition(pod, "Ready") or {}
     deadline = parse_time(metadata.get("deletionTimestamp"))
@@ -99,9 +101,11 @@ def view_pod(pod: Object) -> PodView:
         namespace=sys.intern(metadata["namespace"]),
         uid=metadata["uid"],
         resource_version=metadata["resourceVersion"],
-        owner_uid=(uid := controller_uid(pod)) and sys.intern(uid),
+        owner_uid=(uid := owner.get("uid")) and sys.intern(uid),
         serving_name=serving_name,
         place=(place := names.parse_pod_name(serving_name, metadata["name"])),
+        mislabelled=place is not None
+        and any(labels.get(key) != value for key, value in names.pod_labels(serving_name, *place).items()),
         revision=sys.intern(labels[Label.REVISION]) if Label.REVISION in labels else None,
         created=parse_time(metadata.get("creationTimestamp")) or 0.0,
         deadline=deadline,

@@ -40,6 +40,11 @@ class Failures(NamedTuple):
     """For each failing pod, when it was first seen to fail."""
     forgiven: tuple[tuple[int, int], ...] = ()
     """The restart count that each pod was last seen ready with, where its own times would not show that."""
+    ready_since: int | None = None
+    """While there are `rebuilds`: 0 if it is not ready. The pods' own times come from a node's clock, and will not do.
+    The first release did not store it, and its rebuilds are forgotten by the age of the pods."""
+    evicted: bool = False
+    """It was rebuilt after an eviction, and has not been ready since."""
     unknown: bytes = b""
 
 

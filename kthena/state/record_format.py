@@ -46,6 +46,8 @@ class _Failures(_Stored):
     blamed: int | None = None
     failing: tuple[tuple[int, int], ...] = ()
     forgiven: tuple[tuple[int, int], ...] = ()
+    ready_since: int | None = None
+    evicted: bool = False
 
 
 class _Units(_Stored):

@@ -36,6 +36,8 @@ class Outcome:
     value: Any = None
     error: str | None = None
     failures: int = 0
+    reason: str = "PluginFailed"
+    """Of a hook's error."""
 
 
 @dataclass(slots=True)

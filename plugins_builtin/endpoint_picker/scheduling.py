@@ -76,7 +76,7 @@ def _text(config: Any) -> str:
     return yaml.dump(config, Dumper=_Dumper, sort_keys=True)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=16)
 def migrate(text: str, *, tokenizer: bool) -> str:
     """Brings a config up to what the pinned picker needs. Text that needs nothing, or is no mapping, is left as is."""
     try:

@@ -25,7 +25,7 @@ _SHELLS = ("sh", "bash", "dash", "ash", "zsh")
 _ONLY_MENTION = ("echo", "printf", "grep", "pgrep", "pkill")
 _STARTS_RAY = re.compile(r"\bray\s+(start|symmetric-run)\b|--ray[-_](cluster[-_]size|address)\b")
 # Every pod of a role has the same script.
-_commands_in = lru_cache(maxsize=64)(simple_commands)
+_commands_in = lru_cache(maxsize=16)(simple_commands)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,9 @@ from pydantic import TypeAdapter, ValidationError
 from kthena import CONFIG_MAP, ConfigModel, Context, InvalidSpecError, PluginEntry, load_yaml
 
 KEY = "plugins"
+# The core allows a chain no more entries than this either.
+MAX_ENTRIES = 64
+MAX_KIB = 256
 
 
 class NotFoundError(InvalidSpecError):
@@ -40,6 +43,8 @@ def read_preset(name: str, ctx: Context) -> tuple[str, tuple[PluginEntry, ...]]:
             text = data.get(KEY) if isinstance(data, dict) else None
             if not isinstance(text, str):
                 raise InvalidSpecError(f"ConfigMap {place} is not a preset: it needs YAML text under data.{KEY}")
+            if len(text) > MAX_KIB * 1024:
+                raise InvalidSpecError(f"ConfigMap {place}, {KEY}: is longer than the limit of {MAX_KIB} KiB")
             chain = _parse(text, f"ConfigMap {place}, {KEY}")
             if isinstance(chain, str):
                 raise InvalidSpecError(chain)
@@ -49,12 +54,14 @@ def read_preset(name: str, ctx: Context) -> tuple[str, tuple[PluginEntry, ...]]:
 
 # Cached, because status_conditions reads the preset on every pass of every ModelServing that uses it. An error is
 # returned as text, because lru_cache does not remember exceptions.
-@lru_cache(maxsize=128)
+@lru_cache(maxsize=16)
 def _parse(text: str, source: str) -> tuple[PluginEntry, ...] | str:
     try:
         written = load_yaml(text, source)
         if not isinstance(written, list):
             return f"{source}: must be a list, as spec.plugins is"
+        if len(written) > MAX_ENTRIES:
+            return f"{source}: has {len(written):,} entries; the limit is {MAX_ENTRIES}"
         chain = _CHAIN.validate_python(written)
     except InvalidSpecError as error:
         return str(error)

@@ -9,12 +9,9 @@ from kthena import MODEL_SERVING, Label
 from kthena.client import client
 from kthena.client.credentials import Credentials
 from kthena.controller import expectations
-from kthena.controller.manager import Manager, Options
-from kthena.controller.process import Service, ServiceOptions
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD, Kind
-from kthena.plugins.registry import Registry
+from tests.support.in_process import run_controller
 from tests.support.plugins import FLAGS
-from tests.support.proxy import Proxy
 from tests.support.site import POD_GROUP, SERVICE, Site
 from tests.support.specs import role, serving, template
 
@@ -46,24 +43,15 @@ class TestThroughAProxy:
         sandbox.start_controller(*FLAGS)
 
     @pytest.fixture
-    def proxy(self, site, monkeypatch):
+    def proxy(self, site, proxy, monkeypatch):
         """A controller in this process, so that its patience can be shortened, with two ModelServings up."""
         monkeypatch.setattr(client, "PAGE_SIZE", 4)
         monkeypatch.setattr(expectations, "PATIENCE_SECONDS", 0.5)
-        proxy, registry = Proxy(site.box), Registry()
-
-        async def run():
-            async with client.Client(Credentials(str(proxy.kubeconfig()))) as connection:
-                manager = Manager(connection, registry, Options([site.namespace]), "kthena-system")
-                await Service(manager, connection, registry, "kthena-system", ServiceOptions()).run()
-
-        running = site.api.spawn(run())
+        run_controller(site, proxy.kubeconfig(), [site.namespace])
         site.apply(version("app:v1", "bystander"))
         site.up(version("app:v1"))
         site.available("bystander")
-        yield proxy
-        running.cancel()
-        proxy.close()
+        return proxy
 
     def test_a_watch_cut_mid_line_resumes_without_a_list(self, site, proxy):
         lists = proxy.count("GET", "pods", limit="4")
@@ -126,13 +114,10 @@ class TestThroughAProxy:
         site.condition("Reconciled", True)
 
 
-def test_a_rate_limit_spaces_the_requests_after_its_burst(site):
-    proxy = Proxy(site.box)
-    site.cleanup.callback(proxy.close)
-
+def test_a_rate_limit_spaces_the_requests_after_its_burst(site, proxy):
     async def ask():
         async with client.Client(Credentials(str(proxy.kubeconfig()))) as connection:
-            connection.limit_rate(20, burst=2)
+            connection.throttle.limit_rate(20, burst=2)
             started = time.monotonic()
             await asyncio.gather(*(connection.request("GET", "/version") for _ in range(8)))
             return started

@@ -26,20 +26,13 @@ from kthena.plugins.registry import Registry
 from kthena.sandbox.control_plane import CONTROLLER_USER
 from kthena.sandbox.processes import Process, free_port, kthena_command
 from tests.support.plugins import CLASSES, FLAGS
-from tests.support.proxy import Proxy
 from tests.support.site import SERVICE, Site, kthena
 from tests.support.specs import plugin, role, serving, template
 
 HOME = install.DEFAULT_NAMESPACE
 ROLE = Kind("rbac.authorization.k8s.io/v1", "Role", "roles")
 WEBHOOK_HOST = f"{install.WEBHOOK_NAME}.{HOME}.svc"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def no_shared_controller(sandbox):
-    sandbox.stop_controller()
-    yield
-    sandbox.start_controller(*FLAGS)
+pytestmark = pytest.mark.usefixtures("no_shared_controller")
 
 
 @pytest.fixture
@@ -94,9 +87,7 @@ def test_sigterm_hands_a_rollout_to_the_standby_without_waiting_for_the_lease(si
     assert history.fewest_ready(2) == 5 and list(history.created().values()) == [1] * 12
 
 
-def test_a_leader_that_cannot_renew_stops_writing_before_its_lease_runs_out_and_exits(site, start):
-    proxy = Proxy(site.box)
-    site.cleanup.callback(proxy.close)
+def test_a_leader_that_cannot_renew_stops_writing_before_its_lease_runs_out_and_exits(site, start, proxy):
     first = start("--leader-elect", "--lease-seconds=4", name="first", kubeconfig=proxy.kubeconfig())
     start("--leader-elect", name="second", until="standing by")
     site.up(version("app:v1"))
@@ -114,9 +105,7 @@ def test_a_leader_that_cannot_renew_stops_writing_before_its_lease_runs_out_and_
     assert history.fewest_ready(2) == 5 and list(history.created().values()) == [1] * 14
 
 
-def test_a_leader_that_wakes_after_its_lease_was_taken_writes_nothing(site, start):
-    proxy = Proxy(site.box)
-    site.cleanup.callback(proxy.close)
+def test_a_leader_that_wakes_after_its_lease_was_taken_writes_nothing(site, start, proxy):
     first = start("--leader-elect", "--lease-seconds=4", name="first", kubeconfig=proxy.kubeconfig())
     site.up(version("app:v1"))
     os.kill(first.pid, signal.SIGSTOP)
@@ -129,6 +118,27 @@ def test_a_leader_that_wakes_after_its_lease_was_taken_writes_nothing(site, star
 
     site.until(lambda: first.exit_code == 1, "the old leader to exit")
     assert [seen for seen in proxy.seen[asleep:] if seen.method != "GET"] == [] and site.uids() == before
+    assert "this process was paused or starved of CPU" in first.output()
+
+
+def test_a_standby_whose_watch_has_missed_writes_catches_up_without_a_list(site, start, proxy):
+    first = start("--leader-elect", name="first")
+    site.up(version("app:v1"))
+    start("--leader-elect", name="second", until="standing by", kubeconfig=proxy.kubeconfig())
+    site.until(lambda: proxy.watches("podgroups") and proxy.watches("services"), "the companions' caches")
+    for resource in ("pods", "configmaps", "controllerrevisions", "services", "podgroups", "modelservings"):
+        assert proxy.spoil_watches(resource, "silent")
+    site.up(version("app:v2"))
+    before, asked = site.uids(), len(proxy.seen)
+
+    first.stop()
+
+    site.scale(7)
+    site.available()
+    since = [seen for seen in proxy.seen[asked:] if site.namespace in seen.path or "limit" in seen.query]
+    assert before.items() < site.uids().items() and not any(seen.method == "DELETE" for seen in since)
+    assert sum(seen.method == "POST" and seen.path.endswith("/pods") for seen in since) == 2
+    assert {seen.query["limit"] for seen in since if "limit" in seen.query} == {"1"}
 
 
 def test_confined_to_namespaces_it_needs_no_other_right_and_names_one_that_is_missing(site, start, tmp_path):
@@ -185,9 +195,8 @@ def test_confined_to_namespaces_it_needs_no_other_right_and_names_one_that_is_mi
         assert private not in controller.output()
 
 
-def test_readyz_says_what_is_missing(site, start):
-    proxy, port = Proxy(site.box), free_port()
-    site.cleanup.callback(proxy.close)
+def test_readyz_says_what_is_missing(site, start, proxy):
+    port = free_port()
     proxy.decide = lambda seen: 403 if seen.path.endswith("/pods") or "/leases" in seen.path else None
 
     start("--leader-elect", f"--metrics-port={port}", kubeconfig=proxy.kubeconfig(), until="WARNING cannot take")
@@ -223,9 +232,7 @@ def refusal(site, manifest):
     return ""
 
 
-def test_the_webhook_refuses_what_validate_refuses_and_never_blocks_a_stop(site, start, webhook_port):
-    proxy = Proxy(site.box)
-    site.cleanup.callback(proxy.close)
+def test_the_webhook_refuses_what_validate_refuses_and_never_blocks_a_stop(site, start, webhook_port, proxy):
     proxy.decide = lambda seen: 403 if seen.path.endswith("/gateways") else None
     start(*FLAGS, f"--port={webhook_port}", until="/validate", kubeconfig=proxy.kubeconfig())
     bad = serving(role("Upper", pod=template(comand=["x"])), plugins=[plugin("stamp", vaule="x")])
@@ -253,6 +260,28 @@ def test_the_webhook_refuses_what_validate_refuses_and_never_blocks_a_stop(site,
     site.until(lambda: site.get() is None, "the finalizer to come off")
     url = f"https://127.0.0.1:{webhook_port}/validate"
     assert fetch(url, b"{")[0] == fetch(url, b"{}")[0] == fetch(url, b"{}", "text/plain")[0] == 400
+
+
+def test_neither_the_lease_nor_the_webhook_waits_for_a_plan_or_a_review(site, start, webhook_port, tmp_path):
+    controller = start(*FLAGS, "--leader-elect", "--lease-seconds=3", f"--port={webhook_port}", until="/validate")
+    slow = serving(plugins=[plugin("slow", folder=str(tmp_path))])
+    site.until(lambda: not refusal(site, slow), "the webhook")
+    site.available()
+    (tmp_path / "hang").touch()
+    site.scale(2)
+    site.until((tmp_path / "entered").exists, "the plan to begin")
+    dry_run = site.api.client.create(MODEL_SERVING, site.namespace, slow | {"metadata": {"name": "dry"}}, dry_run=True)
+    review, renewals = site.api.spawn(dry_run), set()
+
+    def renewed_for_longer_than_the_lease():
+        renewals.add(site.api.get(LEASE, install.NAME, HOME)["spec"]["renewTime"])
+        return len(renewals) > 8
+
+    site.until(renewed_for_longer_than_the_lease)
+    assert "limit is 64" in refusal(site, serving(role(workers=511), name="long", plugins=[plugin("stamp")] * 400))
+
+    assert controller.exit_code is None and not review.done()
+    assert controller.stop() == 0
 
 
 def test_an_ageing_certificate_is_renewed_and_trusted_before_it_is_served(site, webhook_port):

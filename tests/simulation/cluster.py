@@ -1,6 +1,7 @@
 """The real reconciler over an API server in memory, with every fault and every watch event under a test's control."""
 
 import asyncio
+import contextvars
 import threading
 from collections import defaultdict, deque
 from itertools import count
@@ -12,6 +13,7 @@ from kthena.client.events import Recorder
 from kthena.client.store import State
 from kthena.controller.caches import Caches
 from kthena.controller.hook_runner import HookRunner
+from kthena.controller.planning import Planning
 from kthena.controller.reconciler import Reconciler
 from kthena.k8s.kinds import CRD, EVENT, POD
 from kthena.k8s.objects import clone, merge_patch
@@ -118,6 +120,9 @@ class FaultyClient:
         self.crashed = False
         self.reconciling = None
 
+    def clock(self):
+        return self._server.now
+
     async def get(self, kind, namespace, name):
         return clone(self._server.objects[kind].get(name))
 
@@ -169,19 +174,16 @@ class FaultyClient:
 
 class LaggingCaches(Caches):
     def __init__(self, server):
-        super().__init__(None, None, lambda key: None)
+        super().__init__(None, lambda key: None)
         self._server, self._delivered = server, {}
 
-    async def settled(self, watch, timeout=None):
-        """No list is answered during a pass, so there is nothing to wait for."""
-        return self.start(watch).state is not State.STARTING
-
-    def feed(self, watch, store):
+    def fill(self, watch, store):
         if watch.kind in self._server.unlistable:
             store.set_state(self._server.unlistable[watch.kind], f"cannot list {watch.kind.resource}")
             return
-        objects = {} if watch.kind == CRD else self._server.objects[watch.kind]
-        store.replace([store.view(clone(each)) for each in objects.values()], self._server.version)
+        objects = {} if watch.kind == CRD or watch.feed else self._server.objects[watch.kind]
+        selected = [each for name, each in objects.items() if watch.name in (None, name)]
+        store.replace([store.view(clone(each)) for each in selected], self._server.version)
         self._delivered[watch] = len(self._server.log[watch.kind])
 
     def deliver(self, kinds=None, limit=None):
@@ -189,10 +191,11 @@ class LaggingCaches(Caches):
             if kinds is not None and watch.kind not in kinds:
                 continue
             if watch.kind in self._server.unlistable or store.state is not State.SYNCED:
-                self.feed(watch, store)
+                self.fill(watch, store)
             else:
                 for event in self._server.log[watch.kind][self._delivered[watch] :][:limit]:
-                    store.apply(clone(event))
+                    if watch.name in (None, event["object"]["metadata"]["name"]):
+                        store.apply(clone(event))
                     self._delivered[watch] += 1
 
     def cached(self, kind):
@@ -213,10 +216,18 @@ class Simulation:
     def restart(self):
         """A new process, which remembers nothing."""
         self.client, self.caches = FaultyClient(self.server, self._before_write), LaggingCaches(self.server)
-        recorder, hooks = Recorder(self.client, "test"), HookRunner(self.caches, lambda key: None, timeout=1e9)
+        recorder, hooks = Recorder(self.client, "test"), HookRunner(self.client.clock, lambda key: None, timeout=1e9)
         self._hook_threads = []
         self.reconciler = Reconciler(
-            self.client, self.caches, REGISTRY, recorder, hooks, "kthena-system", lambda: self.server.now
+            self.client,
+            self.caches,
+            REGISTRY,
+            recorder,
+            hooks,
+            "kthena-system",
+            lambda key: None,
+            lambda key: False,
+            Planning(threaded=False),
         )
 
     def reconcile(self, faults=()):
@@ -238,9 +249,9 @@ class Simulation:
         """Runs the calls that the controller has started, on this thread. Says whether there were any."""
         if self.hooks == "hang" or not self._hook_threads:
             return False
-        with mock.patch.object(Warm, "answer", self._warm), mock.patch("time.time", return_value=self.server.now):
+        with mock.patch.object(Warm, "answer", self._warm):
             while self._hook_threads:
-                self._hook_threads.pop(0).run()
+                contextvars.copy_context().run(self._hook_threads.pop(0).run)
             LOOP.run_until_complete(asyncio.sleep(0))
         return True
 

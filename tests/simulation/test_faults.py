@@ -172,7 +172,7 @@ class Machine(RuleBasedStateMachine):
             self.apply()
             self.catch_up()
 
-    @rule(kind=st.sampled_from(CHILDREN), state=st.sampled_from([State.FORBIDDEN, State.STARTING]), then=faults)
+    @rule(kind=st.sampled_from(CHILDREN), state=st.sampled_from([State.FAILING, State.STARTING]), then=faults)
     def fail_a_list(self, kind, state, then):
         """The list is refused, or gets no answer."""
         self.server.unlistable = {kind: state}

@@ -63,4 +63,4 @@ def test_planning_starts_no_watch_and_the_reconciler_starts_those_that_it_needs(
     assert set(simulation.caches.stores) == watches
 
     simulation.reconcile()
-    assert [watch.kind for watch in simulation.caches.stores.keys() - watches] == [SECRET]
+    assert {watch.kind for watch in simulation.caches.stores.keys() - watches} == {SECRET}

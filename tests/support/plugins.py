@@ -191,6 +191,42 @@ class AsyncDrain(Plugin):
             await asyncio.to_thread(Path(self.folder, "ended").touch)
 
 
+class Slow(Plugin):
+    """A pure hook that breaks its contract: it blocks while `folder/hang` exists."""
+
+    folder: str
+
+    @hookimpl
+    def on_pod_create(self):
+        while Path(self.folder, "hang").exists():
+            Path(self.folder, "entered").touch()
+            time.sleep(0.05)
+
+
+class Restless(Plugin):
+    """Puts the time in a companion."""
+
+    writes = (CONFIG_MAP,)
+    where: Literal["data", "name"]
+
+    @hookimpl
+    def serving_companions(self):
+        stamp = str(time.time_ns())
+        name = f"restless-{stamp}" if self.where == "name" else "restless"
+        return [{"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": {"at": stamp}}]
+
+
+class Peek(Plugin):
+    """A ready hook that needs the ConfigMap `source` of some namespace."""
+
+    reads = (CONFIG_MAP,)
+    namespace: str
+
+    @hookimpl
+    def on_pod_ready(self, ctx):
+        assert ctx.cluster.get(CONFIG_MAP, "source", self.namespace)
+
+
 class SameHash(Plugin):
     @hookimpl
     def revision_hash(self):
@@ -211,6 +247,9 @@ CLASSES = {
     "upgradable": Upgradable,
     "mirror": Mirror,
     "routed": Routed,
+    "slow": Slow,
+    "restless": Restless,
+    "peek": Peek,
     "same-hash": SameHash,
 }
 FLAGS = tuple(f"--plugin={name}={__name__}:{cls.__name__}" for name, cls in CLASSES.items())

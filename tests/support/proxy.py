@@ -75,8 +75,11 @@ class Proxy:
         fault = seen.fault = self.decide(seen)
         if fault == "hang":
             await asyncio.Future()
+        if fault == 429:
+            # As the server words its own overload.
+            return web.Response(text="Too many requests", status=fault, headers={"Retry-After": "1"})
         if isinstance(fault, int):
-            return web.json_response({"message": "injected"}, status=fault, headers={"Retry-After": "1"})
+            return web.json_response({"message": "injected"}, status=fault)
         url, body = self._box.plane.server + request.path_qs, await request.read()
         async with self._session.request(request.method, url, data=body, headers=headers) as answer:
             if "watch" in request.query and answer.ok:

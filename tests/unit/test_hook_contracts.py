@@ -209,7 +209,7 @@ def test_a_slow_pure_hook_is_logged_by_name(caplog, monkeypatch):
     render(
         serving(plugins=[plugin("around"), plugin("odd")]), {"odd": implementing("on_pod_create", dawdle), **CLASSES}
     )
-    assert caplog.messages == ["plugin 'odd' took 2.00 s in on_pod_create, and held up the controller"]
+    assert caplog.messages == ["plugin 'odd' took 2.00 s in on_pod_create, and held up its namespace"]
 
 
 def test_what_follows_an_expander_with_a_bad_config_is_not_judged_as_a_whole_entry():

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 
 import pytest
 
@@ -53,6 +54,8 @@ def test_events_are_merged_and_a_flood_of_normal_ones_hides_no_warning(monkeypat
     written, done = [], asyncio.Event()
 
     class Client:
+        clock = time.time
+
         async def create(self, kind, namespace, body):
             written.append(body["reason"])
 

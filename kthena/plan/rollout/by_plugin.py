@@ -52,7 +52,7 @@ class Steered(ByGroup):
         return Proposal(
             "the steering plugin's counts",
             keep=[group for group in groups.staying if group.surge],
-            create=_new_groups(ctx, groups, wanted, counts, current),
+            create=scaling.first_to_create(ctx, groups, _new_groups(ctx, groups, wanted, counts, current)),
             remove=[group for group in victims if not (joining and group.serving and group.in_traffic)],
             restart=[] if is_moving or ctx.paused else [group for group in kept if _can_restart(ctx, group)],
         )

@@ -57,7 +57,7 @@ def plugin_conditions(ctx: PlanContext, groups: Fleet[Group], course: Course, ef
         found, errors = ctx.live.chain.status_conditions(serving_context(ctx, groups))
         effects.hook_failed(*errors)
         conditions += found
-        conditions += [Condition("PluginsReporting", None, "PluginFailed", str(each), "Ready") for each in errors]
+        conditions += [Condition("PluginsReporting", None, each.reason, str(each), "Ready") for each in errors]
     old = ctx.old_status.get("conditions") or ()
     return by_type([with_grace(condition, old, effects) for condition in conditions])
 

@@ -37,7 +37,7 @@ def report(
             groups = replace(groups, units=units)
         state = progress(ctx, findings.course.strategy, groups, is_waiting=bool(steering and steering.waiting))
     of_spec = [Trouble(ctx.live.reason, str(problem)) for problem in ctx.live.problems]
-    of_spec += [Trouble("PluginFailed", str(ctx.target.error))] if ctx.target.error else []
+    of_spec += [Trouble(ctx.target.error.reason, str(ctx.target.error))] if ctx.target.error else []
     of_spec += filter(None, [ctx.refusal])
     malformed = [Trouble("InvalidSpec", str(problem)) for problem in restart_problems(ctx.serving)]
     troubles = list(dict.fromkeys([*of_spec, *failures, *found, *malformed]))

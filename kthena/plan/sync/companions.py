@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from kthena.k8s.kinds import Kind
+from kthena.k8s.nesting import is_cut
 from kthena.plan.actions import Effects, Write
 from kthena.plan.context import PlanContext
 from kthena.plan.existing_companions import Children
@@ -26,13 +27,18 @@ def write_for(ctx: PlanContext, children: Children, companion: Companion, effect
     if kind in children.unreadable:
         effects.troubles.append(Trouble("KindUnavailable", children.unreadable[kind]))
     elif child is not None:
-        return _repair(ctx, companion, child) if ctx.valid and not child.terminating else None
+        return _repair(ctx, companion, child, effects) if ctx.valid and not child.terminating else None
     elif ctx.snapshot.world.schema(Read(kind, owned=True, schema=True)) is None:
         message = f"the cluster does not serve {kind.api_version} {kind.kind}; install the CRD {kind.resource}"
         effects.troubles.append(Trouble("KindUnavailable", message))
     else:
-        return Write("create", kind, companion.name, companion.body, lane=kind, companion=companion)
+        return create(companion)
     return None
+
+
+def create(companion: Companion, *, may_exist: bool = False) -> Write:
+    kind = companion.kind
+    return Write("create", kind, companion.name, companion.body, lane=kind, companion=companion, may_exist=may_exist)
 
 
 def will_exist(children: Children, companion: Companion, write: Write | None) -> bool:
@@ -42,9 +48,13 @@ def will_exist(children: Children, companion: Companion, write: Write | None) ->
     return child is not None and not child.terminating
 
 
-def _repair(ctx: PlanContext, companion: Companion, child: ObjectView) -> Write | None:
+def _repair(ctx: PlanContext, companion: Companion, child: ObjectView, effects: Effects) -> Write | None:
     key, outcomes, state = companion.key, ctx.snapshot.outcomes, (companion.digest, child.resource_version)
     if state in (outcomes.written.get(key), ctx.cache.in_order.get(key)):
+        return None
+    if is_cut(child.packed):
+        message = f"{companion.kind.kind} {child.name} is nested too deep to be checked or repaired; edit or delete it"
+        effects.troubles.append(Trouble("CompanionUnreadable", message))
         return None
     live = child.body
     if (body := merged(companion, live)) == live:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from kthena.api import names
-from kthena.plan.actions import MAX_CREATES, Effects, Write
+from kthena.plan.actions import Effects, Write
 from kthena.plan.context import PlanContext
 from kthena.plan.existing_companions import Children
 from kthena.plan.sync import companions, pods
@@ -21,7 +21,7 @@ from kthena.render.group import GroupObjects, Slot, render_group
 
 @dataclass
 class Allowance:
-    """How much one plan may still render, so that it holds up neither the event loop nor, with it, the lease."""
+    """How much one plan may still render, which bounds its time and its memory."""
 
     rechecks: int
     """Pods to render only to check their group's companions, as after an edit or a restart."""
@@ -70,7 +70,7 @@ def _sync_standing(ctx: PlanContext, children: Children, group: Group, allowance
     refills = ctx.recovery.policy == "None"
     lacking = [each for each in standing if each.missing and (refills or not each.record.whole)]
     lacking = [] if group.draining else lacking
-    if lacking and all(allowance.creates[each.revision, each.role] >= MAX_CREATES for each in lacking):
+    if lacking and all(allowance.creates[each.revision, each.role] >= ctx.max_creates for each in lacking):
         # Its turn comes in a later plan, which the writes of this one bring about.
         return False
     rendered = _render(ctx, group, allowance, wishes.effects, with_pods=bool(lacking))
@@ -87,7 +87,13 @@ def _sync_standing(ctx: PlanContext, children: Children, group: Group, allowance
             (step, each, companions.write_for(ctx, children, each, wishes.effects)) for each in wanted
         ]
     gang = wishes.companions[: len(objects.gang)]
-    if made and all(companions.will_exist(children, each, write) for _, each, write in gang):
+    for position, (step, each, _) in enumerate(gang if lacking and not any(group.pods) else ()):
+        # Without a list, a gang is taken to be there while its group has pods, since it was made before them.
+        if each.kind in children.unreadable:
+            wishes.companions[position] = step, each, companions.create(each, may_exist=True)
+    if made and all(
+        each.kind in children.unreadable or companions.will_exist(children, each, w) for _, each, w in gang
+    ):
         order = list(group.roles)
         for replica in sorted(lacking, key=lambda each: (order.index(each.role), each.ordinal)):
             wishes.pods += pods.missing_pods(ctx, group, replica, made, tuple(objects.gang))

@@ -16,12 +16,13 @@ from kthena.plan.sync.stuck import report_if_stuck
 from kthena.plan.units import Group, Replica
 from kthena.plugins.results import Pod
 from kthena.render.companions import Key
+from kthena.state.pods import PodView
 
 
 def existing_pods(
     ctx: PlanContext, group: Group, replica: Replica, dead: frozenset[str], effects: Effects
 ) -> Iterator[tuple[Step, Write]]:
-    """Serving labels, ready hooks and deletions."""
+    """Labels, ready hooks and deletions."""
     doomed = bool(group.teardown or replica.teardown)
     can_render = not doomed and ctx.revisions.can_render(replica.revision, replica.role)
     blueprint = ctx.revisions.blueprint(replica.revision) if can_render else None
@@ -32,11 +33,12 @@ def existing_pods(
         if pod.terminating:
             report_if_stuck(POD, pod, effects)
             continue
-        metadata: Object = {}
         may_serve = not unit.draining or (unit.held_since is not None and pod.serving is not None)
         serving = group.revision if ctx.routed and replica.available and pod.takes_requests and may_serve else None
+        labels = _lost_labels(ctx, pod, replica.revision)
         if pod.serving != serving:
-            metadata["labels"] = {Label.SERVING: serving and "true", Label.SERVING_REVISION: serving}
+            labels |= {Label.SERVING: serving and "true", Label.SERVING_REVISION: serving}
+        metadata: Object = {"labels": labels} if labels else {}
         if unit.draining:
             nearest = ctx.revisions.nearest(replica.revision, replica.role)
             # If it is taken back after its drain hooks, it needs its ready hooks again.
@@ -46,10 +48,17 @@ def existing_pods(
             annotations = hook_annotations(ctx, blueprint, pod, effects)
             metadata |= {"annotations": annotations} if annotations else {}
         if metadata:
-            step = Step.LEAVE_TRAFFIC if "labels" in metadata and serving is None else Step.JOIN_TRAFFIC
+            step = Step.LEAVE_TRAFFIC if Label.SERVING in labels and serving is None else Step.JOIN_TRAFFIC
             yield step, Write("patch", POD, pod.name, {"metadata": metadata}, pod.uid)
         if doomed or pod.name in dead:
             yield Step.DELETE_PODS, Write("delete", POD, pod.name, uid=pod.uid, needs=needs)
+
+
+def _lost_labels(ctx: PlanContext, pod: PodView, revision: str) -> dict[str, str | None]:
+    labels = names.pod_labels(pod.serving_name, *pod.place) if pod.mislabelled and pod.place else {}
+    stored = ctx.target.history.revisions
+    # A label that names a stored revision may be telling the truth.
+    return labels | ({Label.REVISION: revision} if revision in stored and pod.revision not in stored else {})
 
 
 def missing_pods(

@@ -18,4 +18,5 @@ class Step(Enum):
     GROUP_COMPANIONS = auto()
     CREATE_PODS = auto()
     ROLE_COMPANIONS = auto()
+    RELABEL = auto()
     DELETE_REVISIONS = auto()

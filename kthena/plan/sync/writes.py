@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kthena.api import names
 from kthena.api.names import Label
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, Kind
-from kthena.plan.actions import MAX_CREATES, Effects, Write
+from kthena.plan.actions import Effects, Write
 from kthena.plan.context import PlanContext
 from kthena.plan.existing_companions import Children, find_children
 from kthena.plan.plugin_view import serving_context
@@ -34,7 +34,7 @@ def sync(ctx: PlanContext, groups: Fleet[Group], dead_pods: Collection[str], kee
     """`keep` has the revisions to keep although no group uses them."""
     in_use, dead = revisions_in_use(groups), frozenset(dead_pods)
     children = find_children(ctx, in_use)
-    allowance = Allowance(max(MAX_CREATES, len(ctx.holdings.pods) // 8), ctx.cache.render_from)
+    allowance = Allowance(max(ctx.max_creates, len(ctx.holdings.pods) // 8), ctx.cache.render_from)
     # Recovery gives a new `Group` for each one that has a dead pod, so `dead` need not be among the inputs.
     of_groups = ctx.cache.per_group(
         "sync",
@@ -55,6 +55,7 @@ def sync(ctx: PlanContext, groups: Fleet[Group], dead_pods: Collection[str], kee
         *claimed,
         *((Step.ROSTER, write) for write in roster_writes),
         *companions.leftovers(ctx, children, [ctx.holdings.ungrouped, *members], wanted, held, effects),
+        *_lost_labels(ctx),
         *_surplus_revisions(ctx, in_use.union(keep)),
     ):
         steps[step].append(write)
@@ -96,6 +97,15 @@ def _claims(
             message = f"{companion.kind.kind} {companion.name} is declared twice, in different forms"
             effects.troubles.append(Trouble("CompanionConflict", message))
     return wanted, writes
+
+
+def _lost_labels(ctx: PlanContext) -> Iterator[tuple[Step, Write]]:
+    """On the controller's own objects. A companion's labels are repaired with the rest of it."""
+    labelled = {"metadata": {"labels": {Label.NAME: ctx.serving.name}}}
+    for kind in (CONTROLLER_REVISION, CONFIG_MAP):
+        for name, view in ctx.snapshot.world.children(kind).items():
+            if view.mislabelled and (kind != CONFIG_MAP or names.is_own_config_map(ctx.serving.name, name)):
+                yield Step.RELABEL, Write("patch", kind, name, labelled, view.uid)
 
 
 def _surplus_revisions(ctx: PlanContext, in_use: set[str]) -> Iterator[tuple[Step, Write]]:
