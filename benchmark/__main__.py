@@ -4,16 +4,17 @@ import argparse
 import shlex
 import sys
 from collections.abc import Awaitable
+from functools import partial
 from pathlib import Path
 
 import uvloop
 
-from benchmark import report, scenarios
+from benchmark import report, scenarios, tenants
 from benchmark.contenders import Controller, Floor, StatefulSets
 from kthena.api.problems import UserError
 from kthena.sandbox.processes import kthena_command
 
-# The StatefulSet controller is there for scale, and must not take up the day. At 10,000 pods it runs once.
+# The StatefulSet controller is there for scale, and must not take up the day. Its long runs are in one round only.
 _PATIENCE = 1.5
 
 
@@ -32,22 +33,28 @@ async def one_round(options: argparse.Namespace, number: int) -> dict[str, float
         await measure(f"controller/{size}", scenarios.controller(size, command, with_neighbours=size >= 10_000))
         if not options.quick and (size < 10_000 or number == 0):
             await measure(f"statefulset/{size}", scenarios.stateful_set(size, max(60, _PATIENCE * floor["roll"])))
-    if count := options.model_servings:
-        floor = await measure("floor/many", scenarios.many(Floor, count))
-        await measure(
-            "controller/many", scenarios.many(lambda rig: Controller(rig, command or kthena_command("run")), count)
-        )
-        if not options.quick:
-            await measure("statefulset/many", scenarios.many(StatefulSets, count, max(60, _PATIENCE * floor["up"])))
+    for count in options.model_servings:
+        floor = await measure(f"floor/many {count}", scenarios.many(Floor, count))
+        ours = partial(Controller, command=command or kthena_command("run"))
+        await measure(f"controller/many {count}", scenarios.many(ours, count))
+        if not options.quick and number == 0 and count <= 1000:
+            limit = max(60, _PATIENCE * floor["up"])
+            await measure(f"statefulset/many {count}", scenarios.many(StatefulSets, count, limit))
     if command is None and not options.quick:
         for plugins in (0, 5):
             await measure(f"plugins/{plugins}", scenarios.plugin_cpu(1000, plugins))
-        await measure("controller/standby", scenarios.hand_over())
+        for trouble in (tenants.hanging_webhook, tenants.largest_group, tenants.scale_in_mid_stage):
+            await measure(f"beside/{trouble.__name__}", tenants.beside(trouble))
+        await measure("memory", tenants.memory())
     return figures
 
 
+def _counts(text: str) -> list[int]:
+    return [count for each in text.split(",") if each and (count := int(each))]
+
+
 def _sizes(text: str) -> list[int]:
-    sizes = [int(size) for size in text.split(",") if size]
+    sizes = _counts(text)
     if any(size < 50 or size % 5 for size in sizes):
         raise argparse.ArgumentTypeError("each size must be a multiple of 5, from 50 up")
     return sizes
@@ -58,7 +65,9 @@ def main() -> None:
     parser.add_argument(
         "--pods", type=_sizes, default=[100, 1000, 10_000], metavar="A,B", help="one ModelServing's sizes"
     )
-    parser.add_argument("--model-servings", type=int, default=1000, metavar="N", help="of one group each; 0 for none")
+    parser.add_argument(
+        "--model-servings", type=_counts, default=[300, 1000, 3000], metavar="A,B", help="of one group each"
+    )
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 100), metavar="N")
     parser.add_argument("--quick", action="store_true", help="only the controller and the floor")
     parser.add_argument(

@@ -83,7 +83,7 @@ class Controller(Contender):
 
     async def start(self) -> None:
         command = [*self._command, f"--kubeconfig={self.kubeconfig}"]
-        self.process = Process("contender", command, self.rig.plane.folder, cwd=PROJECT)
+        self.process = Process(f"contender-{id(self)}", command, self.rig.plane.folder, cwd=PROJECT)
 
     async def stop(self) -> None:
         if self.process.exit_code is not None:

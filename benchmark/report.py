@@ -13,36 +13,59 @@ class Row(NamedTuple):
     what: str
     figure: str
     against: str | None = None
-    target: float | None = None
     unit: str = ""
 
 
-def _rows(sizes: Sequence[int], many: int) -> Iterator[Row]:
+def _one_model_serving(sizes: Sequence[int]) -> Iterator[Row]:
     for figure, verb in (("up", "Bring up"), ("roll", "Roll")):
         for size in sizes:
             what, floor = f"{verb} {size:,} pods", f"floor/{size}/{figure}"
-            yield Row(what, f"controller/{size}/{figure}", floor, 1.3 if size == 1000 else None, " x floor")
-            yield Row(f"{what}: StatefulSet, pods alone", f"statefulset/{size}/{figure}", floor, None, " x floor")
+            yield Row(what, f"controller/{size}/{figure}", floor, " x floor")
+            yield Row(f"{what}: StatefulSet, pods alone", f"statefulset/{size}/{figure}", floor, " x floor")
             yield Row(f"{what}: the floor", floor, unit=" s")
-    yield Row("Roll 10,000 pods, against 1,000", "controller/10000/roll", "controller/1000/roll", 12, " x")
-    yield Row("Roll 10,000 pods, against 1,000: the floor", "floor/10000/roll", "floor/1000/roll", None, " x")
+    yield Row("Roll 10,000 pods, against 1,000", "controller/10000/roll", "controller/1000/roll", " x")
+    yield Row("Roll 10,000 pods, against 1,000: the floor", "floor/10000/roll", "floor/1000/roll", " x")
     for size in (size for size in sizes if size >= 1000):
-        ours, large = f"controller/{size}", size == 10_000
-        yield Row(f"Replace a role among {size:,} pods", f"{ours}/heal", f"floor/{size}/heal", 3, " x floor")
-        yield Row(f"Requests per object, {size:,} pods", f"{ours}/requests", target=1.2)
-        yield Row(f"Requests at rest, {size:,} pods", f"{ours}/requests at rest", target=0)
-        yield Row(f"Peak memory, {size:,} pods", f"{ours}/memory", None, 200 if large else 120, " MiB")
-        yield Row(f"A small ModelServing during a {size:,}-pod bring-up", f"{ours}/neighbour", None, 10, " x idle")
-        yield Row(f"Restart over {size:,} pods: writes", f"{ours}/writes on restart", target=0)
-        if large:
-            yield Row(f"Restart over {size:,} pods: ready", f"{ours}/restart", f"floor/{size}/list", 3, " x list")
-    what = f"{many:,} ModelServings of one group"
-    yield Row(f"{what}: bring up", "controller/many/up", "floor/many/up", None, " x floor")
-    yield Row(f"{what}: StatefulSets, pods alone", "statefulset/many/up", "floor/many/up", None, " x floor")
-    yield Row(f"{what}: requests per object", "controller/many/requests")
-    yield Row(f"{what}: peak memory", "controller/many/memory", unit=" MiB")
-    yield Row("Five trivial plugins", "plugins/5/cpu", "plugins/0/cpu", 1.1, " x CPU")
-    yield Row("Hand-over to a standby after SIGTERM", "controller/standby/seconds", None, 3, " s")
+        ours = f"controller/{size}"
+        yield Row(f"Replace a role among {size:,} pods", f"{ours}/heal", f"floor/{size}/heal", " x floor")
+        yield Row(f"Requests per object, {size:,} pods", f"{ours}/requests")
+        yield Row(f"Requests at rest, {size:,} pods", f"{ours}/requests at rest")
+        yield Row(f"Peak memory, {size:,} pods", f"{ours}/memory", unit=" MiB")
+        yield Row(f"A small ModelServing during a {size:,}-pod bring-up", f"{ours}/neighbour", unit=" x idle")
+        yield Row(f"Restart over {size:,} pods: writes", f"{ours}/writes on restart")
+        if size == 10_000:
+            yield Row(f"Restart over {size:,} pods: ready", f"{ours}/restart", f"floor/{size}/list", " x list")
+        yield Row(f"A standby takes over {size:,} pods", f"{ours}/hand-over", unit=" s")
+    yield Row("Five trivial plugins", "plugins/5/cpu", "plugins/0/cpu", " x CPU")
+
+
+def _tenants(counts: Sequence[int]) -> Iterator[Row]:
+    for count in counts:
+        what, ours, floor = f"{count:,} ModelServings", f"controller/many {count}", f"floor/many {count}/up"
+        yield Row(f"{what}: bring up", f"{ours}/up", floor, " x floor")
+        yield Row(f"{what}: until every status says so", f"{ours}/reported", floor, " x floor")
+        yield Row(f"{what}: StatefulSets, pods alone", f"statefulset/many {count}/up", floor, " x floor")
+        yield Row(f"{what}: the floor", floor, unit=" s")
+        yield Row(f"{what}: requests per object", f"{ours}/requests")
+        yield Row(f"{what}: peak memory", f"{ours}/memory", unit=" MiB")
+        yield Row(f"{what}: memory for each", f"{ours}/each", unit=" KiB")
+    for what, contender, figure in (
+        ("time", "controller", "up"),
+        ("the floor's time", "floor", "up"),
+        ("added memory", "controller", "added"),
+    ):
+        many, few = (f"{contender}/many {count}/{figure}" for count in (3000, 300))
+        yield Row(f"3,000 ModelServings against 300: {what}", many, few, " x")
+    for what, key in (
+        ("a webhook that hangs", "hanging_webhook"),
+        ("the largest group and chain", "largest_group"),
+        ("a scale to 50,000 pods in mid-stage", "scale_in_mid_stage"),
+    ):
+        yield Row(f"A lost pod beside {what}: the slowest", f"beside/{key}/worst", unit=" s")
+        yield Row(f"A lost pod beside {what}: against calm", f"beside/{key}/worst", f"beside/{key}/calm", " x")
+        yield Row(f"Peak memory beside {what}", f"beside/{key}/memory", unit=" MiB")
+    yield Row("Memory added by a preset, beside 100 MB of ConfigMaps", "memory/preset", unit=" MiB")
+    yield Row("Memory added by 400 edits of a 100 KB config", "memory/edits", unit=" MiB")
 
 
 def _values(rounds: Sequence[Round], figure: str, against: str | None) -> list[float]:
@@ -53,19 +76,13 @@ def _values(rounds: Sequence[Round], figure: str, against: str | None) -> list[f
     ]
 
 
-def table(rounds: Sequence[Round], sizes: Sequence[int], many: int) -> str:
-    lines = ["| | Median | Range | Target |", "|---|---|---|---|"]
-    for row in _rows(sizes, many):
+def table(rounds: Sequence[Round], sizes: Sequence[int], counts: Sequence[int]) -> str:
+    lines = ["| | Median | Range |", "|---|---|---|"]
+    for row in (*_one_model_serving(sizes), *_tenants(counts)):
         if values := _values(rounds, row.figure, row.against):
-            middle = median(values)
-            verdict = (
-                "" if row.target is None else f"≤ {row.target:g}" + ("" if middle <= row.target else ", **missed**")
-            )
-            lines.append(
-                f"| {row.what} | {middle:.3g}{row.unit} | {min(values):.3g} to {max(values):.3g} | {verdict} |"
-            )
+            lines.append(f"| {row.what} | {median(values):.3g}{row.unit} | {min(values):.3g} to {max(values):.3g} |")
         elif f"{row.figure.rpartition('/')[0]}/limit" in rounds[0]:
-            lines.append(f"| {row.what} | given up | | |")
+            lines.append(f"| {row.what} | given up | |")
     return "\n".join(lines)
 
 

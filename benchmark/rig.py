@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from benchmark.workload import NAMESPACE, POD_GROUP, SERVICE
 from kthena.api.crd import crd
+from kthena.api.names import MODEL_SERVING
 from kthena.client.client import ApiError, Client
 from kthena.client.credentials import Credentials
 from kthena.client.informer import Informer
@@ -26,6 +27,7 @@ from kthena.sandbox.stub_crds import stand_in_crds
 
 # Without it a StatefulSet rolls one pod at a time.
 FEATURE_GATE = "--feature-gates=MaxUnavailableStatefulSet=true"
+NAMESPACES = Kind("v1", "Namespace", "namespaces", namespaced=False)
 _BINDING = Kind("rbac.authorization.k8s.io/v1", "ClusterRoleBinding", "clusterrolebindings", namespaced=False)
 
 
@@ -42,7 +44,7 @@ class Rig:
         self.plane, self.client, self._node_client = plane, client, node_client
         self.stores: dict[Kind, Store[Seen]] = {}
         self.counts = Counter[tuple[str, str]]()
-        """By the first word of the name, and then by kind or, for ready pods, also by image."""
+        """By the first word of the name, and then by kind, by a ready pod's image, or by a ModelServing's status."""
         self._changed = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._handled: set[tuple[str, bool]] = set()
@@ -60,7 +62,7 @@ class Rig:
             await asyncio.sleep(seconds)
 
     async def watch(self) -> None:
-        for kind in (POD, SERVICE, POD_GROUP):
+        for kind in (POD, SERVICE, POD_GROUP, MODEL_SERVING):
             store = self.stores[kind] = Store(self._view)
             store.on_change, store.on_state = self._count, self._changed.set
             informer = Informer(self.client, store, kind, NAMESPACE, {})
@@ -82,6 +84,9 @@ class Rig:
             self._handled.add((metadata["uid"], terminating))
             self._tasks.add(task := asyncio.create_task(self._act_as_node(obj, terminating)))
             task.add_done_callback(self._tasks.discard)
+        elif obj["kind"] == MODEL_SERVING.kind and (status := obj.get("status")):
+            counts_as.append(f"observed {status.get('observedGeneration')}")
+            counts_as += ["reported"] * (status.get("availableReplicas") == obj["spec"]["replicas"])
         family = metadata["name"].partition("-")[0]
         keys = tuple((family, each) for each in counts_as)
         return Seen(metadata["name"], NAMESPACE, metadata["uid"], metadata["resourceVersion"], keys)
@@ -114,7 +119,7 @@ async def fresh_rig() -> AsyncIterator[Rig]:
         for definition in (crd(), *stand_in_crds([POD_GROUP])):
             await client.create(CRD, None, definition)
         for name in (NAMESPACE, DEFAULT_NAMESPACE):
-            await client.create(Kind("v1", "Namespace", "namespaces", False), None, {"metadata": {"name": name}})
+            await client.create(NAMESPACES, None, {"metadata": {"name": name}})
         # Another controller may need other rights than ours.
         role = {"apiGroup": _BINDING.group, "kind": "ClusterRole", "name": "cluster-admin"}
         subjects = [{"kind": "User", "name": CONTROLLER_USER}]

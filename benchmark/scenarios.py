@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from statistics import median
 from typing import TypeVar
@@ -59,7 +59,8 @@ async def warmed_up(make: Callable[[Rig], _C]) -> AsyncIterator[_C]:
             await contender.stop()
 
 
-async def _until_replaced(rig: Rig, pods: Sequence[str], start: Awaitable[object]) -> float:
+async def _until_replaced(rig: Rig, pods: Sequence[str], start: Awaitable[object], rest: float | None = None) -> float:
+    """Afterwards it waits for `rest`, or else until the contender is quiet."""
     store = rig.stores[POD]
     old = {view.uid for name in pods if (view := store.get(NAMESPACE, name))}
     replaced = rig.until(
@@ -69,12 +70,18 @@ async def _until_replaced(rig: Rig, pods: Sequence[str], start: Awaitable[object
     await replaced
     seconds = time.perf_counter() - started
     await starting
-    await rig.quiet(0.3)
+    await (rig.quiet(0.3) if rest is None else asyncio.sleep(rest))
     return seconds
 
 
-def _role_pods(group: int, role: str, size: int) -> list[str]:
-    return [f"llm-{group}-{role}-0-{worker}" for worker in range(size)]
+def _role_pods(group: int, role: str, size: int, name: str = "llm") -> list[str]:
+    return [f"{name}-{group}-{role}-0-{worker}" for worker in range(size)]
+
+
+async def role_replaced(rig: Rig, name: str, group: int, rest: float | None = None) -> float:
+    """The seconds from deleting a pod until all of its role replica has been made again."""
+    role = _role_pods(group, "decode", 3, name)
+    return await _until_replaced(rig, role, rig.client.delete(POD, NAMESPACE, role[1]), rest)
 
 
 async def floor(pods: int) -> Figures:
@@ -142,10 +149,7 @@ async def controller(pods: int, command: Command | None, *, with_neighbours: boo
         figures |= await _cost_of_bring_up(subject, groups)
         figures["roll"] = await bring(subject, "roll", ["llm"], groups)
         await rig.quiet()
-        heals = []
-        for group in range(SAMPLES):
-            role = _role_pods(group, "decode", 3)
-            heals.append(await _until_replaced(rig, role, rig.client.delete(POD, NAMESPACE, role[1])))
+        heals = [await role_replaced(rig, "llm", group) for group in range(SAMPLES)]
         figures |= {"heal": median(heals), "memory": subject.peak_mib(), "cpu": subject.cpu_seconds()}
         await rig.quiet()
         await subject.stop()
@@ -156,7 +160,12 @@ async def controller(pods: int, command: Command | None, *, with_neighbours: boo
         await _until_idle(subject)
         await rig.quiet()
         figures["memory"] = max(figures["memory"], subject.peak_mib())
-        return figures | {"writes on restart": sum(each["verb"] in _WRITES for each in rig.plane.new_requests())}
+        figures["writes on restart"] = sum(each["verb"] in _WRITES for each in rig.plane.new_requests())
+        if command is None:
+            await subject.stop()
+            figures["hand-over"] = await _hand_over(rig)
+            await subject.start()
+        return figures
 
 
 async def _until_ready(port: int) -> None:
@@ -176,12 +185,17 @@ async def _until_idle(subject: Controller) -> None:
 
 async def many(make: Callable[[Rig], Contender], count: int, limit: float = 1800) -> Figures:
     async with warmed_up(make) as contender:
+        before, started = contender.peak_mib() if isinstance(contender, Controller) else 0, time.perf_counter()
         try:
             figures = {"up": await bring(contender, "create", [f"many-{index}" for index in range(count)], 1, limit)}
         except TimeoutError:
             return {"limit": limit}
         if isinstance(contender, Controller) and contender.makes_companions:
+            await contender.rig.until(lambda: contender.rig.counts["many", "reported"] == count, limit)
+            figures["reported"] = time.perf_counter() - started
             figures |= await _cost_of_bring_up(contender, count) | {"memory": contender.peak_mib()}
+            figures["added"] = figures["memory"] - before
+            figures["each"] = figures["added"] * 1024 / count
         return figures
 
 
@@ -196,16 +210,13 @@ async def plugin_cpu(pods: int, plugins: int) -> Figures:
         return {"cpu": subject.cpu_seconds() - before}
 
 
-async def hand_over() -> Figures:
-    """The seconds from the leader's SIGTERM until the standby has made a new ModelServing's pods."""
-    command = kthena_command("run", "--leader-elect")
-    async with fresh_rig() as rig:
-        leader, standby = Controller(rig, command), Controller(rig, command)
-        await leader.start()
-        await bring(leader, "create", ["llm"], 200)
-        await standby.start()
-        try:
-            standby.process.wait_until(lambda: "standing by" in standby.process.output())
-            return {"seconds": await timed(asyncio.to_thread(leader.process.stop)) + await _small_one(rig, "after")}
-        finally:
-            await standby.stop()
+async def _hand_over(rig: Rig) -> float:
+    """The seconds from the leader's SIGTERM until the standby has replaced a pod that was lost just after."""
+    leader, standby = (Controller(rig, kthena_command("run", "--leader-elect")) for _ in range(2))
+    async with AsyncExitStack() as stack:
+        for each, state in ((leader, "reconciling"), (standby, "standing by")):
+            await each.start()
+            stack.callback(each.process.stop, kill=True)
+            await asyncio.to_thread(each.process.wait_until, lambda: state in each.process.output())  # noqa: B023
+            await _until_idle(each)
+        return await timed(asyncio.to_thread(leader.process.stop)) + await role_replaced(rig, "llm", SAMPLES)
