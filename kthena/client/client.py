@@ -31,6 +31,8 @@ REQUEST_SECONDS = 65
 # The server sends most watches a bookmark every minute. One that is quiet for longer may be dead, and is opened again.
 WATCH_SILENCE_SECONDS = 90.0
 _TIMEOUT = aiohttp.ClientTimeout(total=REQUEST_SECONDS, sock_connect=10)
+UNREACHABLE = "Unreachable"
+"""The reason of an `ApiError` when no connection could be made."""
 _MAX_THROTTLED_TRIES = 8
 # A path's namespace, and its end as far as the resource.
 _SCOPE = re.compile(r"/namespaces/([^/]+)/[^/]+")
@@ -134,12 +136,14 @@ class Client:
     ) -> Object:
         data = None if body is None else orjson.dumps(body)
         namespace, _ = _scope(path)
+        # Before it takes a slot, or all that had waited out a pause would be sent at once.
+        await self.throttle.unpaused()
         async with (
             self._shares.slot(namespace),
             self._send(method, path, params, _TIMEOUT, data, content_type) as response,
         ):
             try:
-                answer: Object = load_cut(await response.read())
+                answer: Object = await _parse(await response.read())
             except orjson.JSONDecodeError:
                 raise ApiError(0, "the API server's answer is not JSON") from None
             return answer
@@ -157,7 +161,7 @@ class Client:
                     *lines, rest = (rest + chunk).split(b"\n")
                     for line in filter(None, lines):
                         try:
-                            event = load_cut(line)
+                            event = await _parse(line)
                         except orjson.JSONDecodeError:
                             raise ApiError(0, "the watch sent a line that is not JSON") from None
                         if event["type"] == "ERROR":
@@ -213,7 +217,9 @@ class Client:
             raise ApiError(401, str(failure)) from failure
         except (aiohttp.ClientError, TimeoutError, OSError) as failure:
             self.on_response(method, 0)
-            raise ApiError(0, f"no answer from the API server: {str(failure) or type(failure).__name__}") from failure
+            message = f"no answer from the API server: {str(failure) or type(failure).__name__}"
+            no_connection = isinstance(failure, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+            raise ApiError(0, message, UNREACHABLE if no_connection else "") from failure
 
     async def _hold_back(self, method: str, collection: str, response: aiohttp.ClientResponse, error: ApiError) -> bool:
         """Heeds a 429, and says whether to send the request again.
@@ -231,6 +237,14 @@ class Client:
         elif asked:
             self.throttle.refuse(method, collection, seconds, str(error))
         return is_overload or method == "GET"
+
+
+async def _parse(text: bytes) -> Any:
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError:
+        # Cutting takes far longer than parsing.
+        return await asyncio.to_thread(load_cut, text)
 
 
 def _scope(path: str) -> tuple[str, str]:

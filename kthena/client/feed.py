@@ -42,7 +42,10 @@ class FeedInformer(Informer):
 
 
 class Follower(Informer):
-    """Lists one name, or one namespace, and takes the later changes from a feed. It holds only while that is synced."""
+    """Lists one name, or one namespace, and takes the later changes from a feed.
+
+    Its store is up to date only while the feed is synced, so a reader checks the feed first.
+    """
 
     def __init__(self, client: Client, store: Store[Any], kind: Kind, namespace: str | None, params: Params) -> None:
         super().__init__(client, store, kind, namespace, params)

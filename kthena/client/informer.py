@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import aclosing, suppress
 from typing import Any
 
-from kthena.client.client import ApiError, Client, Params
+from kthena.client.client import UNREACHABLE, ApiError, Client, Params
 from kthena.client.store import State, Store
 from kthena.k8s.kinds import Kind
 from kthena.k8s.objects import Object
@@ -22,7 +22,7 @@ ABSENT_RETRY_SECONDS = 1800
 LIST_DEADLINE_SECONDS = 10.0
 # A watch that lasted this long was healthy, so its end is no reason to back off.
 _HEALTHY_SECONDS = 5
-_REFUSED_WATCHES_BEFORE_LIST = 3
+_FAILED_WATCHES_BEFORE_LIST = 3
 
 
 class Informer:
@@ -36,7 +36,7 @@ class Informer:
         self._watching: asyncio.Task[None] | None = None
         self._deadline: asyncio.TimerHandle | None = None
         self._refusal = ""
-        self._refused_watches = 0
+        self._failed_watches = 0
 
     def poke(self) -> None:
         """Cuts a pause short."""
@@ -49,10 +49,10 @@ class Informer:
 
     def catch_up(self) -> None:
         """Marks the store as starting until it is known to hold every write that was made before this call."""
-        if self._store.state in (State.SYNCED, State.STARTING):
-            self._must_catch_up = True
+        self._must_catch_up = True
+        if self._store.state is State.SYNCED:
             self._store.set_state(State.STARTING)
-            self._drop_watch()
+        self._drop_watch()
 
     def _drop_watch(self) -> None:
         self.poke()
@@ -97,17 +97,17 @@ class Informer:
     def _failed(self, error: ApiError) -> None:
         self._refusal = str(error)
         # A server that cannot be reached says nothing about this kind.
-        if error.status in (0, 403, 404):
+        if error.reason == UNREACHABLE or error.status in (403, 404):
             self._clear_deadline()
         if error.status == 404:
             self._store.replace((), 0, State.ABSENT)
         elif error.status == 403:
-            self._give_up(f"permission is missing to list and watch {self._what}")
+            self._mark_failing(f"permission is missing to list and watch {self._what}")
         elif error.status != 410:
             log.warning("watching %s: %s", self._kind.resource, error)
-            self._refused_watches += bool(error.status)
+            self._failed_watches += error.reason != UNREACHABLE
         # 504 is the answer to a version that the server has not reached, as after a restore of etcd.
-        self._must_list |= error.status in (403, 404, 410, 504) or self._refused_watches >= _REFUSED_WATCHES_BEFORE_LIST
+        self._must_list |= error.status in (403, 404, 410, 504) or self._failed_watches >= _FAILED_WATCHES_BEFORE_LIST
 
     @property
     def _what(self) -> str:
@@ -115,16 +115,16 @@ class Informer:
             f"in namespace {self._namespace}" if self._namespace else "in all namespaces"
         )
 
-    def _give_up(self, message: str) -> None:
+    def _mark_failing(self, message: str) -> None:
         if self._store.state is not State.FAILING:
             log.warning("%s", message)
         self._store.set_state(State.FAILING, message)
 
     def _set_deadline(self) -> None:
-        """Unless one is running: retries do not move it."""
+        """A deadline that is already running stays, so that retries do not move it."""
 
         def expire() -> None:
-            self._give_up(f"cannot list {self._what}: {self._refusal or 'the API server has not answered'}")
+            self._mark_failing(f"cannot list {self._what}: {self._refusal or 'the API server has not answered'}")
 
         self._deadline = self._deadline or asyncio.get_running_loop().call_later(LIST_DEADLINE_SECONDS, expire)
 
@@ -148,7 +148,7 @@ class Informer:
         except Exception:
             self._must_list = True
             raise
-        self._refused_watches = 0
+        self._failed_watches = 0
         self._clear_deadline()
 
     async def _list(self) -> tuple[list[Any], int]:
@@ -192,7 +192,7 @@ class Informer:
             async for event in events:
                 _trimmed(event["object"])
                 self._store.apply(event)
-                self._refused_watches = 0
+                self._failed_watches = 0
                 if self._store.version >= until:
                     return
 

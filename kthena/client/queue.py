@@ -56,7 +56,7 @@ class WorkQueue(Generic[K]):
         """Keys wait until this is called, and work ends when it is cancelled."""
         self._is_running, backlog = True, self._backlog()
         try:
-            await asyncio.gather(*(self._feed(backlog) for _ in range(self._workers)))
+            await asyncio.gather(*(self._work_off(backlog) for _ in range(self._workers)))
             await asyncio.Future()
         finally:
             self._is_running = False
@@ -73,7 +73,7 @@ class WorkQueue(Generic[K]):
             seen[self._tenant(key)] += 1
         return iter(sorted(ranks, key=ranks.__getitem__))
 
-    async def _feed(self, backlog: Iterator[K]) -> None:
+    async def _work_off(self, backlog: Iterator[K]) -> None:
         """A few at a time. After a restart most need nothing, and a fresh event must not wait behind them all."""
         for key in backlog:
             if key in self._dirty and key not in self._tasks:

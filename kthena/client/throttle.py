@@ -17,9 +17,12 @@ class Throttle:
         self._interval = 1 / per_second if per_second else 0.0
         self._burst_seconds = (burst - 1) * self._interval
 
-    async def turn(self) -> None:
+    async def unpaused(self) -> None:
         while (pause := self._paused_until - time.monotonic()) > 0:  # noqa: ASYNC110
             await asyncio.sleep(pause)
+
+    async def turn(self) -> None:
+        await self.unpaused()
         if self._interval:
             turn = max(self._next_turn, time.monotonic() - self._burst_seconds)
             self._next_turn = turn + self._interval

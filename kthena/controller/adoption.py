@@ -16,12 +16,19 @@ from kthena.state.pods import PodView
 
 
 def is_adoptable_pod(pod: PodView, serving_name: str) -> bool:
-    is_named = pod.serving_name == serving_name and pod.place is not None and not pod.mislabelled
-    return is_named and pod.owner_uid is None and not pod.terminating
+    # One lost label must not keep a pod out, or its peers would be deleted for it.
+    is_labelled = pod.serving_name == serving_name and (pod.revision is not None or not pod.mislabelled)
+    return is_labelled and pod.place is not None and pod.owner_uid is None and not pod.terminating
+
+
+def is_essential(serving_name: str, adoption: Write) -> bool:
+    """Whether a plan would take this orphan for lost, and might restart pods. A companion only has its name taken."""
+    is_own = adoption.kind == CONFIG_MAP and names.is_own_config_map(serving_name, adoption.name)
+    return is_own or adoption.kind in (POD, CONTROLLER_REVISION)
 
 
 def adoptions(serving: Object, orphans: Holdings, made: Plan) -> list[Write]:
-    """While there are any, `made` was planned without them, and must not be carried out."""
+    """The patches that would adopt them, the essential ones first. `made` was planned without them."""
     metadata = serving["metadata"]
     if "deletionTimestamp" in metadata:
         return []
@@ -33,7 +40,7 @@ def adoptions(serving: Object, orphans: Holdings, made: Plan) -> list[Write]:
         # The version makes the server refuse this if the object has meanwhile got a controller, or is being deleted.
         patch = {"ownerReferences": [*others, owner], "resourceVersion": view.resource_version}
         writes.append(Write("patch", kind, view.name, {"metadata": patch}, view.uid))
-    return writes
+    return sorted(writes, key=lambda write: not is_essential(metadata["name"], write))
 
 
 def _adoptable(serving: str, orphans: Holdings, made: Plan) -> Iterator[tuple[Kind, PodView | ObjectView]]:
@@ -46,12 +53,17 @@ def _adoptable(serving: str, orphans: Holdings, made: Plan) -> Iterator[tuple[Ki
             elif kind == CONFIG_MAP and names.is_own_config_map(serving, name):
                 is_ours = True
             else:
-                is_ours = (kind, name) in wanted or (kind in kinds and _is_named_after_unit(serving, view))
+                is_ours = (kind, name) in wanted or (kind in kinds and _was_a_companion(serving, view))
             if is_ours and kind.namespaced and not view.terminating:
                 yield kind, view
     yield from ((POD, pod) for pod in orphans.pods.values() if is_adoptable_pod(pod, serving))
 
 
-def _is_named_after_unit(serving: str, view: ObjectView) -> bool:
+def _was_a_companion(serving: str, view: ObjectView) -> bool:
+    """Of one that is not wanted just now. Upstream's have no annotation, but are named after their group or pod."""
+    if f"{view.name}-".startswith(f"{serving}-") and names.APPLIED_FIELDS in view.body["metadata"].get(
+        "annotations", {}
+    ):
+        return True
     place = names.parse_pod_name(serving, view.name)
     return view.group is not None and view.group == (place[0] if place else names.parse_group_name(serving, view.name))

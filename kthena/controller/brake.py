@@ -15,17 +15,24 @@ from kthena.state.pods import PodView, Trouble
 
 FREE_REPEATS = 10
 MAX_DELAY_SECONDS = 60
-# A write that is wanted no sooner than this, after it could have been made, is no repeat. A pod takes longer to go.
-_QUIET_SECONDS, _POD_QUIET_SECONDS = 5, 60
+_MAX_REPEATS = FREE_REPEATS + MAX_DELAY_SECONDS.bit_length()
+# A series ends when its write could have been made for this long, and was not wanted.
+_QUIET_SECONDS = 5
+# A deleted pod takes its grace period to go, so its creates are further apart.
+_NEW_POD_QUIET_SECONDS = 60
 
 
 @dataclass(slots=True)
 class _Series:
+    """The repeats of one write."""
+
     cause: Hashable
     last: float
-    quiet: float
+    new_pod: str | None
+    """The name of the pod that it creates."""
     repeats: int = 0
     trouble: Trouble | None = None
+    """Set while it is slowed down."""
 
     @property
     def next_try(self) -> float:
@@ -34,27 +41,26 @@ class _Series:
 
     @property
     def end(self) -> float:
-        return self.next_try + self.quiet
+        return self.next_try + (_NEW_POD_QUIET_SECONDS if self.new_pod else _QUIET_SECONDS)
 
 
 class Brake:
-    """Serves one ModelServing. A write that has a new cause, such as an edit or a change to a pod, is never held."""
+    """Serves one ModelServing. A write is never held when its cause is another than the last time."""
 
     def __init__(self) -> None:
         self._series: dict[Hashable, _Series] = {}
-        self._seen: set[Hashable] = set()
+        self._made_in_pass: set[Hashable] = set()
         self._now = 0.0
         self._edit: Hashable = None
-        self._pods_stamp: Hashable = None
+        self._progress: Hashable = None
 
-    def begin(self, now: float, edit: Hashable, pods: Mapping[str, PodView], pods_stamp: Hashable) -> None:
-        """Starts a pass. `edit` changes with the spec and the annotations, and `pods_stamp` with the pods."""
-        self._now, self._edit, self._pods_stamp, self._seen = now, edit, pods_stamp, set()
-        # A pod's creates go by its name, and have achieved something once it is ready.
+    def begin(self, now: float, edit: Hashable, pods: Mapping[str, PodView], progress: Hashable) -> None:
+        """Starts a pass. `edit` changes with the spec and the annotations, and `progress` with the pods and groups."""
+        self._now, self._edit, self._progress, self._made_in_pass = now, edit, progress, set()
         self._series = {
             key: series
             for key, series in self._series.items()
-            if now < series.end and not (isinstance(key, str) and key in pods and pods[key].ready)
+            if now < series.end and not ((pod := pods.get(series.new_pod or "")) and pod.ready)
         }
 
     def holds(self, write: Write) -> bool:
@@ -62,26 +68,24 @@ class Brake:
             return False
         key, cause = self._identify(write)
         series = self._series.get(key)
-        if series is None or series.trouble is None or key in self._seen:
+        if series is None or series.trouble is None or key in self._made_in_pass:
             return False
         return series.cause == cause and self._now < series.next_try
 
     def note(self, write: Write) -> None:
-        """Of a write that was made. Refused ones have the queue's back-off."""
+        """Counts a write that has succeeded. One that is refused has the queue's back-off."""
         if write.verb == "delete":
             return
         key, cause = self._identify(write)
-        if key in self._seen:
+        if key in self._made_in_pass:
             return
-        self._seen.add(key)
+        self._made_in_pass.add(key)
         if (series := self._series.get(key)) is None:
-            self._series[key] = _Series(
-                cause, self._now, _POD_QUIET_SECONDS if isinstance(key, str) else _QUIET_SECONDS
-            )
+            creates_pod = write.kind == POD and write.verb == "create"
+            self._series[key] = _Series(cause, self._now, write.name if creates_pod else None)
             return
-        series.repeats = (
-            min(FREE_REPEATS + 6, series.repeats + 1) if series.cause == cause else max(0, series.repeats - 1)
-        )
+        # A new cause takes back one repeat and not all, or each change to a pod would buy a loop ten more writes.
+        series.repeats = min(_MAX_REPEATS, series.repeats + 1) if series.cause == cause else max(0, series.repeats - 1)
         series.cause, series.last = cause, self._now
         series.trouble = (series.trouble or _trouble(write)) if series.repeats >= FREE_REPEATS else None
 
@@ -94,11 +98,15 @@ class Brake:
         return min((each.next_try if each.next_try > self._now else each.end for each in engaged), default=None)
 
     def _identify(self, write: Write) -> tuple[Hashable, Hashable]:
-        """What makes two writes the same, and what would give a reason for the second."""
+        """What makes two writes the same, and their cause."""
+        assert write.body is not None
+        if write.kind == POD and write.verb == "create":
+            return write.key, self._edit
         if write.kind == POD:
-            return (write.name, self._edit) if write.verb == "create" else ((write.uid, digest(write.body)), self._edit)
-        cause = self._edit, self._pods_stamp
-        if write.verb == "create" and write.companion and write.body:
+            # Only the same patch twice in a row is a repeat. A pod may join and leave traffic any number of times.
+            return write.uid, (self._edit, digest(write.body["metadata"] | {"resourceVersion": None}))
+        cause = self._edit, self._progress
+        if write.verb == "create" and write.companion:
             # Not by name, as that may be what differs each time.
             labels = write.body["metadata"]["labels"]
             return (write.kind, write.companion.plugin, labels.get(Label.GROUP_NAME), labels.get(Label.ROLE_ID)), cause
@@ -110,8 +118,8 @@ def _trouble(write: Write) -> Trouble:
         why = "it keeps going away before it is ready; find what deletes it"
     elif write.companion:
         why = f"plugin {write.companion.plugin!r} returns something else on each call, or someone keeps undoing it"
-    elif write.kind == POD or write.verb != "update":
-        why = "someone keeps undoing it"
-    else:
+    elif write.verb == "update":
         why = "a plugin's rollout state differs on each call, or someone keeps undoing it"
+    else:
+        why = "someone keeps undoing it"
     return Trouble("RepeatedWrites", f"slowed down after {FREE_REPEATS} repeats of `{write}`: {why}")

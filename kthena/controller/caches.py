@@ -6,7 +6,7 @@ and whoever called it starts the watch on the event loop and tries again. A hook
 
 import asyncio
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ from kthena.state.pods import PodView, view_pod
 
 # A cache of other people's objects goes when nothing has read it for one to two of these.
 UNUSED_SECONDS = 60.0
+_CATCH_UP_SECONDS = 2.5
 
 waits_on: ContextVar[asyncio.AbstractEventLoop | None] = ContextVar("waits_on", default=None)
 """Set on a thread that may block until a cache is filled: the loop that fills it."""
@@ -41,6 +42,7 @@ class Watch(NamedTuple):
 
     @property
     def follows(self) -> bool:
+        """It has no connection, and gets its events from its kind's feed."""
         # A CRD has a watch of its own, since RBAC allows us only certain names.
         return not (self.owned or self.feed or self.kind == MODEL_SERVING or (self.kind == CRD and self.name))
 
@@ -68,7 +70,7 @@ class Caches:
         self._pinned: dict[ServingKey, list[Callable[[], None]]] = {}
 
     def watch_for(self, kind: Kind, namespace: str | None, *, owned: bool) -> Watch:
-        """The watch that has a connection for these objects."""
+        """The watch that receives these objects' events from the server. For other people's objects, that is a feed."""
         scope = namespace if self.namespaces and kind.namespaced else None
         return Watch(kind, scope, owned, feed=not owned and kind != MODEL_SERVING)
 
@@ -85,8 +87,8 @@ class Caches:
             asyncio.run_coroutine_threadsafe(self.settled(watch), loop).result()
         return store
 
-    def is_settled(self, watch: Watch, otherwise: Callable[[], None]) -> bool:
-        """Starts the watch if need be. If it is not settled yet, `otherwise` is called once it is."""
+    def start_and_check(self, watch: Watch, otherwise: Callable[[], None]) -> bool:
+        """Starts the watch if need be, and says whether it is settled. If not, `otherwise` is called once it is."""
         if self.start(watch).state is not State.STARTING:
             return True
         self._on_settled.setdefault(watch, []).append(otherwise)
@@ -94,7 +96,7 @@ class Caches:
 
     async def settled(self, watch: Watch) -> None:
         event = asyncio.Event()
-        if not self.is_settled(watch, event.set):
+        if not self.start_and_check(watch, event.set):
             await event.wait()
 
     def start(self, watch: Watch) -> Store[Any]:
@@ -154,11 +156,14 @@ class Caches:
         if watch in self._informers:
             self._informers[watch][0].reconnect()
 
-    def catch_up(self) -> None:
+    async def catch_up(self) -> None:
         """Nothing is planned from a cache of what a controller writes until that is known to be up to date."""
-        for watch, (informer, _) in self._informers.items():
-            if watch.owned or watch.kind == MODEL_SERVING:
-                informer.catch_up()
+        written = [watch for watch in self._informers if watch.owned or watch.kind == MODEL_SERVING]
+        for watch in written:
+            self._informers[watch][0].catch_up()
+        # Briefly, since a kind that takes longer holds up only the plans that need it.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*map(self.settled, written)), _CATCH_UP_SECONDS)
 
     @contextmanager
     def pinned(self, key: ServingKey) -> Iterator[None]:

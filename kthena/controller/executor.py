@@ -70,11 +70,11 @@ class Executor:
         self.held = False
         """The brake has held a write, which counts as failed."""
 
-    async def in_order(self, writes: Sequence[Write], *, brakes: bool) -> bool:
-        """Stops at the first failure, and with `brakes` at the first write that the brake holds."""
+    async def one_by_one(self, writes: Sequence[Write], *, may_hold: bool) -> bool:
+        """Stops at the first failure, and with `may_hold` at the first write that the brake holds."""
         with self._traffic.step(len(writes)):
             for write in writes:
-                if (brakes and self._is_held(write)) or await self._send(write) is not None:
+                if (may_hold and self._is_held(write)) or await self._send(write) is not None:
                     return False
         return True
 

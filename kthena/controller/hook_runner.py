@@ -53,10 +53,13 @@ class HookRunner:
         self._clock, self._enqueue, self._timeout = clock, enqueue, timeout
         self._running: dict[_Lane, _Running] = {}
 
-    def start(self, key: ServingKey, outcomes: Outcomes, calls: Sequence[HookCall]) -> None:
+    def start(self, key: ServingKey, outcomes: Outcomes, calls: Sequence[HookCall], planned_at: float) -> None:
         """Starts those that have a free slot. Each ending asks for a new plan, which offers the rest again."""
         # First tries before retries, so that a few failing pods cannot keep the others waiting.
         for wanted in sorted(calls, key=lambda each: each.id in outcomes.hooks):
+            if wanted.id in outcomes.hooks and outcomes.hooks[wanted.id].at > planned_at:
+                # It has ended since the plan's snapshot, and the next plan will see how.
+                continue
             running, hook = self._running.setdefault((key, wanted.call.instance.name), _Running()), wanted.call.hook
             slots = SLOTS_WITH_DEADLINE if wanted.deadline else SLOTS
             if Counter(running.calls.values())[hook] >= slots or wanted.id in running.calls:

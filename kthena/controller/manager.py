@@ -147,7 +147,7 @@ class Manager:
                 return [f"warning: {error}"]
             else:
                 self.caches.readers.note(key, made.reads)
-                orphans = self.reconciler.ownership.orphans(key, serving, made)
+                orphans = self.reconciler.ownership.adoptions(key, serving, made)
                 return [f"would adopt {each.kind.kind} {each.name}" for each in orphans] or _describe(serving, made)
 
 

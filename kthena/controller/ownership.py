@@ -14,6 +14,7 @@ from kthena.k8s.kinds import POD
 from kthena.k8s.objects import Object
 from kthena.plan.actions import MAX_CREATES, Write
 from kthena.plan.planner import Plan
+from kthena.render.companions import Key
 from kthena.state.pods import view_pod
 
 
@@ -22,25 +23,20 @@ class Ownership:
     client: Client
     caches: Caches
 
-    def orphans(self, key: ServingKey, serving: Object, made: Plan) -> list[Write]:
-        """The writes that would adopt them."""
+    def adoptions(self, key: ServingKey, serving: Object, made: Plan) -> list[Write]:
         orphans = self.caches.holdings.get((key, None))
-        return adoptions(serving, orphans, made) if orphans else []
+        return adoptions(serving, orphans, made)[:MAX_CREATES] if orphans else []
 
-    async def adopt(self, key: ServingKey, uid: str, writes: Sequence[Write], executor: Executor) -> None:
-        # The garbage collector would delete whatever we gave to an owner that is gone.
-        if not await self._is_going(key, uid):
-            await executor.together(writes[:MAX_CREATES])
-
-    async def confirm_lost(self, key: ServingKey, uid: str, pod_names: Sequence[str], executor: Executor) -> bool:
-        """Whether these pods are really gone. A cache can lag behind another controller's writes, or miss a label."""
-        found = [
-            pod for pod in await asyncio.gather(*(self.client.get(POD, key[0], name) for name in pod_names)) if pod
-        ]
-        if any([await executor.reclaim(POD, pod) or is_adoptable_pod(view_pod(pod), key[1]) for pod in found]):
+    async def confirm_lost(self, key: ServingKey, uid: str, lost: Sequence[Key], executor: Executor) -> bool:
+        """Whether these are really gone. A cache can lag behind another controller's writes, or miss a label."""
+        answers = await asyncio.gather(*(self.client.get(kind, key[0], name) for kind, name in lost))
+        found = [(kind, obj) for (kind, _), obj in zip(lost, answers, strict=True) if obj]
+        if any([await executor.reclaim(kind, obj) for kind, obj in found]):
+            return False
+        if any(kind == POD and is_adoptable_pod(view_pod(obj), key[1]) for kind, obj in found):
             return False
         # An orphaning deletion takes our name off the pods, perhaps before our cache shows that it has begun.
-        return not found or not await self._is_going(key, uid)
+        return not found or await self.is_alive(key, uid)
 
     async def sweep(self, key: ServingKey, serving: Object | None) -> None:
         """Deletes the cluster-scoped companions of a ModelServing that is gone, which the garbage collector cannot."""
@@ -50,10 +46,11 @@ class Ownership:
                 if (
                     view.owner_uid not in (alive, None)
                     and not view.terminating
-                    and await self._is_going(key, view.owner_uid)
+                    and not await self.is_alive(key, view.owner_uid)
                 ):
                     await self.client.delete(kind, None, view.name, view.uid)
 
-    async def _is_going(self, key: ServingKey, uid: str | None) -> bool:
-        serving = await self.client.get(MODEL_SERVING, *key)
-        return serving is None or serving["metadata"]["uid"] != uid or "deletionTimestamp" in serving["metadata"]
+    async def is_alive(self, key: ServingKey, uid: str | None) -> bool:
+        """Whether the server has the ModelServing with this uid, and is not deleting it."""
+        metadata = (await self.client.get(MODEL_SERVING, *key) or {}).get("metadata", {})
+        return metadata.get("uid") == uid and "deletionTimestamp" not in metadata

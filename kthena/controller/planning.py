@@ -12,7 +12,7 @@ from kthena.plan.cache import Cache
 
 _T = TypeVar("_T")
 
-# The event loop waits this long for a plan, since taking turns with it would only slow a short one down.
+# The event loop blocks on a plan for this long, since taking turns with it would only slow a short one down.
 _UNDISTURBED_SECONDS = 0.05
 # A ModelServing of up to this many pods is planned from nothing in milliseconds, and its cache outweighs its pods.
 _SMALL_PODS = 50
@@ -40,7 +40,8 @@ class Planning:
             return outcome.result(), False
         return await asyncio.wrap_future(outcome), True
 
-    def rest(self, cache: Cache, pods: int) -> None:
+    def put_away(self, cache: Cache, pods: int) -> None:
+        """After a plan. It may clear another ModelServing's cache."""
         if pods <= _SMALL_PODS:
             self._small[cache] = None
         if len(self._small) > _SMALL_CACHES_KEPT:

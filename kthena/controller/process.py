@@ -91,7 +91,7 @@ class Service:
             await asyncio.wait([standing_by])
             if has_predecessor:
                 # The caches may not hold the last leader's last writes yet.
-                self._manager.caches.catch_up()
+                await self._manager.caches.catch_up()
         await self._manager.run()
 
     def _unready(self) -> list[str]:

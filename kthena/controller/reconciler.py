@@ -3,8 +3,7 @@
 import asyncio
 import logging
 import time
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -12,6 +11,8 @@ from kthena.api.names import MODEL_SERVING
 from kthena.client.client import ApiError, Client
 from kthena.client.events import Recorder
 from kthena.client.queue import Result
+from kthena.client.store import State, Store
+from kthena.controller.adoption import is_essential
 from kthena.controller.brake import Brake
 from kthena.controller.caches import Caches, NotSynced
 from kthena.controller.dry_runs import DryRunner
@@ -22,18 +23,16 @@ from kthena.controller.notifier import Notifier
 from kthena.controller.ownership import Ownership
 from kthena.controller.planning import Planning
 from kthena.controller.readers import ServingKey
-from kthena.controller.status_writes import status_can_wait, status_differs
+from kthena.controller.status_writes import StatusWriter
+from kthena.controller.tracked import Tracked
 from kthena.controller.world import CachedWorld
 from kthena.k8s.kinds import CONTROLLER_REVISION, POD
 from kthena.k8s.objects import Object
 from kthena.plan.actions import Write
 from kthena.plan.cache import Cache
 from kthena.plan.planner import Plan, plan, status_after
-from kthena.plan.status.conditions import stalled_status
-from kthena.plan.status.report import Report
 from kthena.plugins.cluster import KindUnavailableError
 from kthena.plugins.registry import Registry
-from kthena.plugins.results import Event
 from kthena.state.objects import Holdings, ObjectView, view_object
 from kthena.state.pods import Trouble
 from kthena.state.record import annotations_digest
@@ -44,28 +43,6 @@ log = logging.getLogger(__name__)
 
 # The watch event for a write starts the next pass. This is for when it does not come.
 _RECHECK_SECONDS = 1.0
-_MERGE_STATUS_SECONDS = 1.0
-_STALLED_RETRY_SECONDS = 5.0
-
-
-@dataclass(slots=True)
-class Tracked:
-    """What is kept in memory for one ModelServing uid."""
-
-    uid: str
-    world: CachedWorld
-    cache: Cache
-    outcomes: Outcomes
-    expectations: Expectations
-    dry_runner: DryRunner
-    notifier: Notifier
-    brake: Brake = field(default_factory=Brake)
-    written: ObjectView | None = None
-    """The object as our last status write left it, which may be ahead of the cache."""
-    status_due: float | None = None
-    logged: set[str] = field(default_factory=set)
-    groups: Mapping[str, int] = field(default_factory=dict)
-    rebuilds: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass
@@ -87,13 +64,14 @@ class Reconciler:
 
     def __post_init__(self) -> None:
         self.ownership, self.clock = Ownership(self.client, self.caches), self.client.clock
+        self.status = StatusWriter(self.client, self.is_crowded)
 
     async def reconcile(self, key: ServingKey) -> Result:
         while True:
             try:
                 return await self._reconcile(key)
             except NotSynced as waiting:
-                if not self.caches.is_settled(waiting.watch, otherwise=partial(self.enqueue, key)):
+                if not self.caches.start_and_check(waiting.watch, otherwise=partial(self.enqueue, key)):
                     return Result(None)
             except ApiError as error:
                 log.warning("%s/%s: %s", *key, error)
@@ -107,6 +85,12 @@ class Reconciler:
             self.caches.readers.note(key, frozenset())
             return Result()
         tracked = self.track(key, serving)
+        if self._servings(key).state is State.FAILING:
+            # The cached spec may be out of date, and a plan from it could undo a scale-up or a rollout.
+            fresh = await self.client.get(MODEL_SERVING, *key)
+            if fresh is None or fresh["metadata"]["uid"] != tracked.uid:
+                return Result()
+            tracked.ahead = view_object(fresh)
         await tracked.expectations.settle_doubts(self.client)
         if not tracked.expectations.caught_up():
             return Result(None, _RECHECK_SECONDS)
@@ -120,14 +104,17 @@ class Reconciler:
             if not self._deleted[key]:
                 del self._deleted[key]
 
+    def _servings(self, key: ServingKey) -> Store[ObjectView]:
+        return self.caches.store(self.caches.watch_for(MODEL_SERVING, key[0], owned=False))
+
     def serving(self, key: ServingKey) -> Object | None:
-        view = self.caches.store(self.caches.watch_for(MODEL_SERVING, key[0], owned=False)).get(*key)
+        view = self._servings(key).get(*key)
         if view is None:
             return None
         tracked = self.tracked.get(key)
-        if tracked and tracked.written and int(tracked.written.resource_version) <= int(view.resource_version):
-            tracked.written = None
-        serving: Object = ((tracked and tracked.written) or view).body
+        if tracked and tracked.ahead and int(tracked.ahead.resource_version) <= int(view.resource_version):
+            tracked.ahead = None
+        serving: Object = ((tracked and tracked.ahead) or view).body
         return serving
 
     def track(self, key: ServingKey, serving: Object) -> Tracked:
@@ -150,7 +137,7 @@ class Reconciler:
             started = time.perf_counter()
             made = await self._plan(key, serving, tracked)
         if isinstance(made, Exception):
-            return await self._stall(serving, tracked, _trouble_of(key, made))
+            return await self.status.stall(serving, tracked, _trouble_of(key, made))
         # A large ModelServing takes long to plan, and gets at most a third of the time for it.
         next_turn = started + 3 * (time.perf_counter() - started)
         self._log_crashes(key, tracked, made)
@@ -163,37 +150,40 @@ class Reconciler:
         snapshot, metadata = Snapshot(serving, tracked.world, outcomes, self.clock()), serving["metadata"]
         held = self.caches.holdings.get((key, tracked.uid)) or Holdings()
         edit = metadata["generation"], annotations_digest(metadata.get("annotations") or {})
-        tracked.brake.begin(snapshot.now, edit, held.pods, held.pods_stamp)
+        tracked.brake.begin(
+            snapshot.now, edit, held.pods, (held.pods_stamp, len(outcomes.announced), len(outcomes.roster))
+        )
         try:
             with self.caches.pinned(key):
-                made, was_long = await self.planning.run(partial(plan, snapshot, tracked.cache), tracked.cache)
+                made, loop_went_on = await self.planning.run(partial(plan, snapshot, tracked.cache), tracked.cache)
         except Exception as error:
             return error
         finally:
-            self.planning.rest(tracked.cache, len(held.pods))
-        # What it read for the first time may have changed before it was noted.
-        if self.caches.readers.note(key, made.reads) and was_long:
+            self.planning.put_away(tracked.cache, len(held.pods))
+        # A change wakes only those who are noted as readers, so one during this plan may have gone unseen.
+        if self.caches.readers.note(key, made.reads) and loop_went_on:
             self.enqueue(key)
         return made
 
     async def _act(self, key: ServingKey, serving: Object, tracked: Tracked, made: Plan) -> Result:
         outcomes, effects = tracked.outcomes, made.effects
         executor = Executor(self.client, tracked.expectations, outcomes, serving, self.traffic, tracked.brake)
-        if adoptions := self.ownership.orphans(key, serving, made):
-            return await self._adopt(key, serving, adoptions, executor)
+        adoptions = self.ownership.adoptions(key, serving, made)
+        if adoptions and (result := await self._adopt(key, serving, adoptions, executor)):
+            return result
         if made.dry_run is not None:
             await tracked.dry_runner.run(made.dry_run, effects.now)
             return Result(None, 0)
         outcomes.hooks = {each: outcomes.hooks[each] for each in effects.awaited if each in outcomes.hooks}
-        if not await self.ownership.confirm_lost(key, tracked.uid, effects.presumed_lost, executor):
+        if not await self.ownership.confirm_lost(key, tracked.uid, made.presumed_lost, executor):
             return Result(failed=True)
         if made.findings is not None:
             tracked.notifier.listeners, tracked.notifier.roster = made.listeners, made.roster
             outcomes.roster = made.roster
         self.hooks.abandon(key, effects.awaited)
-        self.hooks.start(key, outcomes, [each for each in effects.calls if each.deadline is None])
-        # Pods wait for the record, and must not wait for its brake.
-        if await executor.in_order(made.memory, brakes=not any(write.kind == POD for write in made.writes)):
+        self.hooks.start(key, outcomes, [each for each in effects.calls if each.deadline is None], effects.now)
+        # Nothing is done until the record is stored, so the brake may hold that only while no pod needs a write.
+        if await executor.one_by_one(made.memory, may_hold=not any(write.kind == POD for write in made.writes)):
             await self._carry_out(key, serving, made, executor)
         elif not (executor.troubles or executor.held):
             # We were behind someone else's write, so the plan's status is out of date too.
@@ -203,23 +193,34 @@ class Reconciler:
             return Result(None, 0)
         if report := status_after(made, [*executor.troubles, *tracked.brake.troubles()], executor.failed):
             acted = bool(made.writes) and not (executor.failed or report.warnings)
-            await self._report(key, serving, report, effects.now, another_pass_follows=acted)
+            await self.status.report(key, serving, tracked, report, effects.now, another_pass_follows=acted)
         wake_at = min(filter(None, (effects.wake_at, tracked.status_due, tracked.brake.wake_at())), default=None)
         return Result(bool(executor.failed or effects.hook_errors), None if wake_at is None else wake_at - self.clock())
 
-    async def _adopt(self, key: ServingKey, serving: Object, writes: Sequence[Write], executor: Executor) -> Result:
-        """Nothing else is done until all are adopted, or pods that are only orphans would count as lost."""
+    async def _adopt(
+        self, key: ServingKey, serving: Object, writes: Sequence[Write], executor: Executor
+    ) -> Result | None:
+        """`None` if the plan still holds, because none was adopted and it can do without them."""
         tracked = self.tracked[key]
-        await self.ownership.adopt(key, tracked.uid, writes, executor)
-        for trouble in [*executor.troubles, *tracked.brake.troubles()] if executor.failed else ():
-            return await self._stall(serving, tracked, Trouble("AdoptionRefused", trouble.message))
-        return Result(True if executor.failed else None, _RECHECK_SECONDS)
+        # The garbage collector would delete whatever we gave to an owner that is gone.
+        if not await self.ownership.is_alive(key, tracked.uid):
+            return Result(None, _RECHECK_SECONDS)
+        await executor.together(writes)
+        if any(write.key not in executor.failed for write in writes):
+            return Result(None, 0)
+        if not any(is_essential(key[1], write) for write in writes):
+            return None
+        if troubles := executor.troubles or tracked.brake.troubles():
+            return await self.status.stall(serving, tracked, Trouble("AdoptionRefused", troubles[0].message))
+        return Result(failed=True)
 
     async def _carry_out(self, key: ServingKey, serving: Object, made: Plan, executor: Executor) -> None:
         tracked, effects = self.tracked[key], made.effects
         tracked.groups, tracked.outcomes.announced = made.groups, made.announced
         # A drain's hooks wait for the record, which holds its clock.
-        self.hooks.start(key, tracked.outcomes, [each for each in effects.calls if each.deadline is not None])
+        self.hooks.start(
+            key, tracked.outcomes, [each for each in effects.calls if each.deadline is not None], effects.now
+        )
         tracked.rebuilds.update(effects.rebuilds)
         for decision in effects.decisions if log.isEnabledFor(logging.DEBUG) else ():
             log.debug("%s/%s: %s", *key, decision)
@@ -242,48 +243,11 @@ class Reconciler:
             outcomes.refused_revision = None
         return refused is not None
 
-    async def _report(
-        self, key: ServingKey, serving: Object, report: Report, now: float, *, another_pass_follows: bool
-    ) -> None:
-        tracked = self.tracked[key]
-        tracked.outcomes.warned = report.warned
-        for warning in report.warnings:
-            # The message stays on the object: the API server's refusals can quote env values.
-            log.warning("%s/%s: %s; `kthena status` has the cause", *key, warning.reason)
-            tracked.notifier.emit(serving, warning)
-        due, tracked.status_due = tracked.status_due or now + _MERGE_STATUS_SECONDS, None
-        if self.clock() < due and status_can_wait(
-            serving, report.status, another_pass_follows=another_pass_follows, busy=self.is_crowded(key)
-        ):
-            tracked.status_due = due
-        else:
-            await self._write_status(serving, tracked, report.status)
-
-    async def _stall(self, serving: Object, tracked: Tracked, trouble: Trouble) -> Result:
-        """There is no plan to act on. Pods are left alone, and the status says why."""
-        if await self._write_status(serving, tracked, stalled_status(serving, trouble, self.clock())):
-            tracked.notifier.emit(serving, Event("Warning", *trouble))
-        # With no plan there are no reads, whose change would bring the next pass.
-        return Result(True, _STALLED_RETRY_SECONDS if trouble.reason == "KindUnavailable" else None)
-
     def _log_crashes(self, key: ServingKey, tracked: Tracked, made: Plan) -> None:
         crashes = {error.for_log() for error in made.effects.hook_errors if error.crash}
         for message in crashes - tracked.logged:
             log.error("%s/%s: %s", *key, message)
         tracked.logged = crashes
-
-    async def _write_status(self, serving: Object, tracked: Tracked, status: Object) -> bool:
-        if not status_differs(serving, status):
-            return False
-        metadata = serving["metadata"]
-        patch = [
-            {"op": "test", "path": "/metadata/uid", "value": metadata["uid"]},
-            {"op": "add", "path": "/status", "value": status},
-        ]
-        written = await self.client.patch(MODEL_SERVING, metadata["namespace"], metadata["name"], patch, "status")
-        written["metadata"].pop("managedFields", None)
-        tracked.written = view_object(written)
-        return True
 
 
 def _trouble_of(key: ServingKey, error: Exception) -> Trouble:

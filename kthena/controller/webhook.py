@@ -113,5 +113,6 @@ class Webhook:
 
 
 def _read(obj: Object) -> Object:
-    shallow: Object = without_nulls(orjson.loads(pack_cut(obj)))
-    return shallow
+    """Cut first, since a deep one would overflow the stack."""
+    readable: Object = without_nulls(orjson.loads(pack_cut(obj)))
+    return readable

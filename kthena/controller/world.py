@@ -36,10 +36,10 @@ class CachedWorld:
         return [view.body for view in views if not read.owned or read.derived or view.owner_uid == self._uid]
 
     def schema(self, read: Read) -> Object | None:
-        definition = self._definition(read.kind)
-        # A kind whose CRD is there is served, even while it cannot be listed.
-        if (self._readable(read) if definition is None else self._store(read)).state is State.ABSENT:
+        # A kind that cannot be listed still counts as served, so that pods which need it can be rendered and heal.
+        if self._store(read).state is State.ABSENT:
             return None
+        definition = self._definition(read.kind)
         if definition is None:
             return ANY_SCHEMA
         return None if definition.terminating else _schema(definition, read.kind)

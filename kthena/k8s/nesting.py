@@ -1,7 +1,8 @@
-"""Objects that are nested too deep to handle.
+"""Objects that the API server stores and that we cannot read whole.
 
-The API server stores up to 10,000 levels in a free-form field, while orjson reads 1,024 and writes 254. One such object
-must not fail the list or the watch that it arrives in, so it is cut short and carries a mark.
+A free-form field may be 10,000 levels deep, while orjson reads 1,024 and writes 254. A ControllerRevision's data may
+hold text that is not Unicode. One such object must not fail the list or the watch that it arrives in, so that part of
+it is cut out, and a mark is left in its place.
 """
 
 import re
@@ -14,8 +15,9 @@ from kthena.k8s.objects import Object, Path, pack
 MAX_DEPTH = 100
 """Of a manifest. A large CRD nests about 30 deep."""
 CUT_DEPTH = 200
-_MARK = b'"(cut here by kthena: nested too deep)"'
-_TOKENS = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"|([\[{])|([\]}])')
+"""Well past `MAX_DEPTH`, so that what is cut is still seen to be too deep, and well short of what orjson writes."""
+_MARK = b'"(cut here by kthena: unreadable)"'
+_TOKENS = re.compile(rb'"(?:[^"\\]++|\\.)*+"|([\[{])|([\]}])')
 
 
 def load_cut(text: bytes) -> Any:
@@ -51,11 +53,26 @@ def too_deep(value: Any, path: Path = ()) -> Path | None:
 def _cut_text(text: bytes) -> bytes:
     kept, depth, start = [], 0, 0
     for token in _TOKENS.finditer(text):
-        if token[1] and (depth := depth + 1) == CUT_DEPTH + 1:
+        if token[1]:
+            depth += 1
+            if depth == CUT_DEPTH + 1:
+                kept += [text[start : token.start()], _MARK]
+        elif token[2]:
+            depth -= 1
+            if depth == CUT_DEPTH:
+                start = token.end()
+        elif depth <= CUT_DEPTH and not _is_readable(token[0]):
             kept += [text[start : token.start()], _MARK]
-        elif token[2] and (depth := depth - 1) == CUT_DEPTH:
             start = token.end()
     return b"".join([*kept, text[start:]])
+
+
+def _is_readable(string: bytes) -> bool:
+    try:
+        orjson.loads(string)
+    except orjson.JSONDecodeError:
+        return False
+    return True
 
 
 def _cut_value(value: Any, levels: int) -> Any:

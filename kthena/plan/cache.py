@@ -123,7 +123,7 @@ class CacheSession:
         entry = self._cache._rendered.get(ordinal)
         if entry is None or not self._is_fresh(entry, inputs):
             return None
-        self._cache._rendered_reads |= entry.reads
+        self._note_rendered(entry)
         return entry.value
 
     def render(self, ordinal: int, inputs: object, compute: Callable[[Cluster], _T], keep: Callable[[_T], bool]) -> _T:
@@ -131,7 +131,7 @@ class CacheSession:
         value: _T = entry.value
         if keep(value):
             self._cache._rendered[ordinal] = entry
-            self._cache._rendered_reads |= entry.reads
+            self._note_rendered(entry)
         else:
             self._cache._rendered.pop(ordinal, None)
         return value
@@ -139,8 +139,13 @@ class CacheSession:
     def _computed(self, inputs: object, compute: Callable[[Cluster], object]) -> Entry:
         reads: Reads = {}
         entry = Entry(inputs, reads, compute(Cluster(self._source, self._namespace, reads)))
-        self.reads.update(reads)
+        for read, version in reads.items():
+            self.reads.setdefault(read, version)
         return entry
+
+    def _note_rendered(self, entry: Entry) -> None:
+        """With the version that this plan saw first, so that a change since then has every group checked again."""
+        self._cache._rendered_reads |= {read: self.reads[read] for read in entry.reads}
 
     def _is_fresh(self, entry: Entry, inputs: object) -> bool:
         return entry.inputs == inputs and self._still_holds(entry.reads)

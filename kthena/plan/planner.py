@@ -7,10 +7,12 @@ cluster, so it does not matter which event led to it, or what happened to the la
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from kthena.k8s.kinds import POD
+from kthena.api import names
+from kthena.k8s.kinds import CONTROLLER_REVISION, POD
 from kthena.plan.actions import DryRun, Effects, Write
 from kthena.plan.assess import assess, with_refusal
 from kthena.plan.cache import Cache
+from kthena.plan.context import PlanContext
 from kthena.plan.decide import decide
 from kthena.plan.listeners import Listeners
 from kthena.plan.next_record import next_record, record_writes
@@ -19,6 +21,7 @@ from kthena.plan.status.events import groups_by_state, replica_events
 from kthena.plan.status.findings import Findings, plugin_conditions, progress
 from kthena.plan.status.report import Report, report
 from kthena.plan.sync.writes import sync
+from kthena.plan.units import Fleet, Group, revisions_in_use
 from kthena.plan.update_revision import revision_writes
 from kthena.plugins.cluster import Read
 from kthena.render.companions import Key
@@ -46,6 +49,8 @@ class Plan:
     listeners: Listeners | None = field(default=None, compare=False)
     roster: Mapping[str, Listed] = field(default_factory=dict)
     """By uid, the pods that `on_pod_removed` has yet to hear of."""
+    presumed_lost: Sequence[Key] = ()
+    """Pods and revisions that should exist and that the cache lacks. Ask the server before acting."""
 
     @property
     def writes(self) -> list[Write]:
@@ -101,7 +106,13 @@ def plan(snapshot: Snapshot, cache: Cache) -> Plan:
         findings=findings,
         listeners=Listeners.of(ctx),
         roster=synced.roster,
+        presumed_lost=[*((POD, name) for name in effects.presumed_lost), *_missing_revisions(ctx, groups, keep)],
     )
+
+
+def _missing_revisions(ctx: PlanContext, groups: Fleet[Group], keep: set[str]) -> list[Key]:
+    labels = (revisions_in_use(groups) | keep).difference(ctx.target.history.revisions, [""])
+    return [(CONTROLLER_REVISION, names.revision_name(ctx.serving.name, label)) for label in sorted(labels)]
 
 
 def status_after(made: Plan, failures: Sequence[Trouble] = (), failed: Collection[Key] = ()) -> Report | None:

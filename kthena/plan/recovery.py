@@ -40,6 +40,8 @@ def recover(ctx: PlanContext, group: Group, effects: Effects) -> Group:
         pods = [pod for replica in replicas for pod in replica.pods.values()]
         is_held = ctx.paused and not all(pod.terminating for pod in pods)
         if is_held or not all(ctx.revisions.can_render(each.revision, each.role) for each in replicas):
+            # Nothing is rebuilt, but a pod that has only lost its name label should still get it back.
+            effects.presumed_lost += _missing(ctx, group, replicas)
             continue
         what = "the pod" if policy == "None" else ctx.unit_name(group.ordinal, unit)
         if policy != "None" and _report_loss(ctx, group, replicas, what, effects):
@@ -94,14 +96,18 @@ def _track_failures(ctx: PlanContext, replica: Replica, effects: Effects) -> Rep
     return replica.record._replace(health=after)
 
 
-def _report_loss(ctx: PlanContext, group: Group, replicas: Sequence[Replica], what: str, effects: Effects) -> bool:
-    """Whether a pod is missing or terminating."""
-    missing = [
+def _missing(ctx: PlanContext, group: Group, replicas: Sequence[Replica]) -> list[str]:
+    return [
         names.pod_name(ctx.serving.name, group.ordinal, *replica.id, worker)
         for replica in replicas
         if replica.record.whole
         for worker in replica.missing
     ]
+
+
+def _report_loss(ctx: PlanContext, group: Group, replicas: Sequence[Replica], what: str, effects: Effects) -> bool:
+    """Whether a pod is missing or terminating."""
+    missing = _missing(ctx, group, replicas)
     lost = missing + [pod.name for replica in replicas for pod in replica.pods.values() if pod.terminating]
     if lost:
         effects.presumed_lost += missing
@@ -127,6 +133,8 @@ def _overdue(
             wait = max(grace, delay if counts else 0)
             if (pulling and not pod.finished) or (wait and effects.waits_until(since + wait)):
                 continue
-            counted = health._replace(rebuilds=health.rebuilds + counts, blamed=worker, evicted=pod.evicted)
+            counted = health._replace(blamed=worker, evicted=pod.evicted)
+            if counts:
+                counted = counted._replace(rebuilds=health.rebuilds + 1, ready_since=0)
             return replica.id, replica.record._replace(health=counted), pod
     return None

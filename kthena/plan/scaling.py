@@ -29,14 +29,14 @@ def scale_groups(ctx: PlanContext, groups: Fleet[Group], current: str, effects: 
 
 def first_to_create(ctx: PlanContext, groups: Fleet[Group], wanted: Iterable[tuple[int, str]]) -> list[tuple[int, str]]:
     """Groups join as fast as their pods can be made, so that a large bring-up is not planned over and over."""
-    created: list[tuple[int, str]] = []
+    created, unmade = [], None
     for ordinal, revision in wanted:
-        if not created:
-            room = ctx.max_creates - sum(group.unmade for group in groups.units)
-        if room <= 0:
+        # Counted only now, since most plans want no group.
+        unmade = sum(group.unmade for group in groups.units) if unmade is None else unmade
+        if unmade >= ctx.max_creates:
             break
         created.append((ordinal, revision))
-        room -= max(1, _size(ctx, revision))
+        unmade += max(1, _size(ctx, revision))
     return created
 
 

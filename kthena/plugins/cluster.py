@@ -121,7 +121,8 @@ class Cluster:
                 f"cannot read {kind.resource}: declare the kind in the plugin's `reads`; on_pod_create reads nothing"
             )
         read = Read(kind, namespace if kind.namespaced else None, name, kind not in reads, schema, kind in derived)
-        self._noted[read] = self._source.version(read)
+        # The cluster may change during a plan. With the first version seen, the next plan finds that out.
+        self._noted.setdefault(read, self._source.version(read))
         return read
 
     def _for_plugin(self, plugin: Plugin, chain: Iterable[Plugin]) -> "Cluster":

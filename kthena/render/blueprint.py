@@ -47,6 +47,7 @@ class Blueprint:
         self._live = live
         self._counts = counts
         self._templates: dict[tuple[str, bool], bytes] = {}
+        self._sizes: dict[tuple[str, bool], int] = {}
 
     @cached_property
     def roles(self) -> dict[str, Role]:
@@ -112,6 +113,12 @@ class Blueprint:
         pod = self.unshaped_pod(ctx)
         self.chain.on_pod_create(pod, ctx)
         return pod
+
+    def pod_bytes(self, cluster: Cluster, role: str, *, entry: bool) -> int:
+        """The size of one such pod as JSON. Raises `HookError` if it cannot be shaped."""
+        if (role, entry) not in self._sizes:
+            self._sizes[role, entry] = len(pack(self.pod(self.pod_context(cluster, 0, role, 0, int(not entry)))))
+        return self._sizes[role, entry]
 
     def _template(self, role: str, entry: bool) -> bytes:
         if (role, entry) not in self._templates:

@@ -8,7 +8,7 @@ from kthena.api.models import ModelServing, PluginScope
 from kthena.api.parsing import parse, without_roles
 from kthena.api.problems import Problem
 from kthena.api.validation import validate
-from kthena.k8s.objects import Object, pack
+from kthena.k8s.objects import Object
 from kthena.plugins.chain import Chain
 from kthena.plugins.chain_builder import ChainBuilder, ListedChain
 from kthena.plugins.cluster import Cluster
@@ -18,7 +18,7 @@ from kthena.render.blueprint import Blueprint
 from kthena.revisions.stored import Revision, RevisionData
 
 # A group is rendered in one go, and every pod is cached. As JSON, after the plugins; a real pod has 2 to 20 KiB.
-MAX_GROUP_MIB, MAX_TOTAL_MIB = 16, 512
+MAX_GROUP_MIB, MAX_TOTAL_MIB = 32, 512
 _ORDINARY_POD_BYTES = 16 * 1024
 
 
@@ -90,7 +90,7 @@ def _try_pods(live: LiveSpec, data: RevisionData, cluster: Cluster) -> None:
     for index, role in enumerate(data.roles.values()):
         for worker, key in enumerate(("entryTemplate", "workerTemplate")[: role.worker_replicas + 1]):
             try:
-                size = len(pack(blueprint.pod(blueprint.pod_context(cluster, 0, role.name, 0, worker))))
+                size = blueprint.pod_bytes(cluster, role.name, entry=not worker)
             except HookError as error:
                 _blame(live, f"spec.template.roles[{index}].{key}", error)
             else:

@@ -92,7 +92,7 @@ def read_revision(obj: Object, serving_name: str) -> Revision:
     known: dict[str, Any] = {"uid": metadata.get("uid"), "created": metadata.get("creationTimestamp", "")}
     number = obj.get("revision", 0)
     if is_cut(pack_cut(obj)):
-        return Revision(label, number, error="is nested too deep", **known)
+        return Revision(label, number, error="is nested too deep, or holds text that is not Unicode", **known)
     try:
         stored = without_nulls(obj.get("data"))
         stored = {"data": stored} if isinstance(stored, list) else stored

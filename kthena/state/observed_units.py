@@ -58,6 +58,9 @@ def observe_group(
     corrected: dict[ReplicaId, ReplicaRecord] = {}
     for key, members in pods.items():
         labels = [pod.revision for pod in members.values() if pod.revision]
+        if key in recorded and recorded[key].revision in numbers:
+            # A label that names no revision was edited, and is put back rather than believed.
+            labels = [label for label in labels if label in numbers]
         if key not in recorded or (labels and recorded[key].revision not in labels):
             corrected[key] = ReplicaRecord(key[0], labels[0] if labels else "")
     # Someone else made these pods while we were away, or the record was restored from an earlier time.

@@ -1,6 +1,7 @@
 """What the planner knows of a pod: a few facts, read once when the pod changes."""
 
 import sys
+import zlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import orjson
 
 from kthena.api import names
 from kthena.api.names import Label
-from kthena.k8s.objects import Object, controller_of, find_condition, pack
+from kthena.k8s.objects import Object, controller_of, find_condition
 from kthena.k8s.pods import is_restarted, is_sidecar
 from kthena.k8s.times import parse_time
 
@@ -66,7 +67,8 @@ class PodView:
     node: str
     ip: str
     restart_stamp: float
-    packed: bytes
+    deflated: bytes
+    """Its JSON, which would otherwise be most of the controller's memory."""
 
     @property
     def group(self) -> int | None:
@@ -75,6 +77,10 @@ class PodView:
     @property
     def terminating(self) -> bool:
         return self.deadline is not None
+
+    @property
+    def packed(self) -> bytes:
+        return zlib.decompress(self.deflated)
 
     @property
     def body(self) -> Object:
@@ -128,7 +134,7 @@ def view_pod(pod: Object) -> PodView:
         node=sys.intern(pod.get("spec", {}).get("nodeName", "")),
         ip=status.get("podIP", ""),
         restart_stamp=parse_time(annotations.get(names.RESTARTED_AT)) or 0.0,
-        packed=pack(pod),
+        deflated=zlib.compress(orjson.dumps(pod), 1),
     )
     if not ready and deadline is None:
         view.cause = _cause(pod, unwell if view.down or view.restarted else [])

@@ -41,8 +41,8 @@ class Failures(NamedTuple):
     forgiven: tuple[tuple[int, int], ...] = ()
     """The restart count that each pod was last seen ready with, where its own times would not show that."""
     ready_since: int | None = None
-    """While there are `rebuilds`: 0 if it is not ready. The pods' own times come from a node's clock, and will not do.
-    The first release did not store it, and its rebuilds are forgotten by the age of the pods."""
+    """When it turned ready after the last of the `rebuilds`, or 0 while it is not ready. The pods' own times will not
+    do, as they come from a node's clock. Rebuilds that the first release counted have none, and go by the pods' age."""
     evicted: bool = False
     """It was rebuilt after an eviction, and has not been ready since."""
     unknown: bytes = b""

@@ -11,6 +11,7 @@ from plugins_builtin.routing.objects import Object
 
 SIDECAR = "llm-d-routing-sidecar"
 _TAG = re.compile(r"sidecar[^/:]*:v?(\d+)\.(\d+)\.\d+[^/]*$")
+_MAX_IMAGE = 512
 _NEW_FLAGS = (0, 9)
 # The first version that reads the selector of a v1 pool.
 _CURRENT = (0, 10)
@@ -23,7 +24,8 @@ _CONNECTORS = {
 
 
 def _version(image: str) -> tuple[int, int] | None:
-    found = _TAG.search(image)
+    # The pattern is slow on long text, during which no other thread runs. No registry takes a name of this length.
+    found = _TAG.search(image[-_MAX_IMAGE:])
     return (int(found[1]), int(found[2])) if found else None
 
 

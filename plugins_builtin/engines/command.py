@@ -139,7 +139,7 @@ def _script_index(argv: Sequence[str]) -> int | None:
     takes_script = False
     for index in range(shell + 1, len(argv)):
         if re.fullmatch("[-+][-a-zA-Z]+", argv[index]):
-            takes_script = takes_script or bool(re.fullmatch("-[a-zA-Z]*c[a-zA-Z]*", argv[index]))
+            takes_script = takes_script or ("c" in argv[index] and bool(re.fullmatch("-[a-zA-Z]+", argv[index])))
         # `-o` has a value, as in `-euo pipefail`.
         elif not re.fullmatch("[-+][a-zA-Z]*[oO]", argv[index - 1]):
             return index if takes_script else None

@@ -125,3 +125,39 @@ def test_labels_that_are_changed_or_removed_are_put_back(site, value):
     assert metadata_of(children(site), "uid") == metadata_of(before, "uid")
     site.scale(2)
     site.available()
+
+
+def test_an_old_revision_gets_its_name_label_back_and_so_does_a_pod_while_paused(site):
+    half_rolled(site)
+    before = children(site)
+    site.annotate(names.PAUSE, "true")
+    site.seen()
+
+    for kind, name in [(CONTROLLER_REVISION, f"llm-{site.status()['currentRevision']}"), (POD, ENTRY)]:
+        site.patch(kind, name, {"metadata": {"labels": {Label.NAME: None}}})
+
+    site.until(lambda: metadata_of(children(site), "uid") == metadata_of(before, "uid"), "the name labels")
+
+
+def test_the_revision_label_of_a_lone_pod_is_put_back_and_not_believed(site):
+    site.up(serving())
+    before = children(site)
+
+    site.patch(POD, ENTRY, {"metadata": {"labels": {Label.REVISION: "other"}}})
+
+    site.until(lambda: metadata_of(children(site), "labels") == metadata_of(before, "labels"), "the label")
+    assert metadata_of(children(site), "uid") == metadata_of(before, "uid")
+
+
+def test_an_orphan_that_has_lost_a_label_is_adopted_and_one_that_is_no_longer_wanted_is_pruned(site):
+    extra = SETTINGS | {"metadata": {"name": "llm-extra"}}
+    site.up(serving(role(workers=1), plugins=[plugin("declare", objects=[extra])]))
+    before = site.uids()
+    site.delete(MODEL_SERVING, "llm", propagationPolicy="Orphan")
+    site.until(lambda: site.get() is None, "the ModelServing to go")
+    site.patch(POD, WORKER, {"metadata": {"labels": {Label.ROLE_ID: None}}})
+
+    site.up(serving(role(workers=1)))
+
+    site.until(lambda: site.get(CONFIG_MAP, "llm-extra") is None, "the companion to be pruned")
+    assert site.uids() == before

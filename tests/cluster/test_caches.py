@@ -33,7 +33,7 @@ def failing_lists(resource, fault):
     return lambda seen: fault if seen.method == "GET" and seen.path.endswith(f"/{resource}") else None
 
 
-@pytest.mark.parametrize("fault", [500, "hang"])
+@pytest.mark.parametrize("fault", [500, "hang", "lose-reply"])
 def test_while_pod_groups_cannot_be_listed_pods_heal_and_those_that_use_them_say_so(site, proxy, fault):
     proxy.decide = failing_lists("podgroups", fault)
     run_controller(site, proxy.kubeconfig(), [site.namespace])
@@ -74,6 +74,21 @@ def test_while_pods_cannot_be_listed_the_status_and_readyz_say_so(site, proxy):
 
     message = site.condition("Ready", "Unknown", "KindUnavailable")["message"]
     assert [message] == manager.unready() == [f"cannot list pods in namespace {site.namespace}: injected"]
+
+
+def test_while_model_servings_cannot_be_listed_pods_heal_from_the_true_spec_and_not_the_cached_one(site, proxy):
+    manager = run_controller(site, proxy.kubeconfig(), [site.namespace])
+    site.up(serving())
+    proxy.decide = failing_lists("modelservings", 500)
+    proxy.spoil_watches("modelservings", "cut")
+    site.scale(2)
+    site.until(manager.unready, "the list to miss its deadline")
+
+    # It calls for no status write, whose answer would bring the spec too.
+    site.patch(POD, ONLY_POD, {"metadata": {"annotations": {"example.com/touched": "yes"}}})
+
+    site.available()
+    site.replace_pod(ONLY_POD)
 
 
 def test_a_ready_hook_may_read_a_namespace_that_is_not_served_and_is_told_if_it_cannot(site, neighbour, proxy):
@@ -144,3 +159,22 @@ def test_a_controller_whose_clock_is_fast_goes_by_the_servers(site, monkeypatch)
     site.condition("Available", False)
     assert find_condition(site.get(), "Reconciled")["status"] == "True"
     assert "deletionTimestamp" in site.get(POD, ONLY_POD)["metadata"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "reason"), [(POD_GROUP, "llm-1", "UpdateRefused"), (POD, "llm-1-server-0-0", "AdoptionRefused")]
+)
+def test_a_refused_adoption_is_reported_and_that_of_a_companion_stops_no_healing(site, proxy, kind, name, reason):
+    run_controller(site, proxy.kubeconfig(), [site.namespace])
+    site.up(serving(replicas=2))
+    before = site.get(kind, name)["metadata"]
+    proxy.decide = lambda seen: 403 if seen.method == "PATCH" and seen.path.endswith(f"/{name}") else None
+
+    site.patch(kind, name, {"metadata": {"ownerReferences": None}})
+
+    assert name in site.condition("Reconciled", False, reason)["message"]
+    if kind != POD:
+        site.replace_pod(ONLY_POD)
+    proxy.decide = lambda seen: None
+    site.condition("Reconciled", True)
+    assert site.get(kind, name)["metadata"]["uid"] == before["uid"]

@@ -5,9 +5,10 @@ import pytest
 
 from kthena import MODEL_SERVING
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
+from kthena.plan.actions import MAX_CREATES
 from tests.support.admission import THROTTLE, Admission
 from tests.support.site import POD_GROUP
-from tests.support.specs import plugin, role, serving, template
+from tests.support.specs import plugin, role, rolling, serving, template
 
 ONLY_POD = "llm-0-server-0-0"
 
@@ -27,9 +28,10 @@ def test_an_object_that_is_nested_too_deep_is_named_and_breaks_no_watch_or_list(
         create(site, serving(name=f"deep-{depth}", plugins=[plugin("stamp", value=nested(depth))]))
     site.patch(POD_GROUP, "llm-0", {"spec": {"extra": nested(1100)}})
     revision = site.list(CONTROLLER_REVISION)[0]
-    metadata = {key: revision["metadata"][key] for key in ("labels", "ownerReferences")} | {"name": "llm-deep"}
-    body = revision | {"metadata": metadata, "revision": 0, "data": nested(300)}
-    site.api.run(site.api.client.request("POST", CONTROLLER_REVISION.path(site.namespace), body))
+    for name, data in (("llm-deep", nested(300)), ("llm-garbled", orjson.Fragment(rb'{"a":"\ud800"}'))):
+        metadata = {key: revision["metadata"][key] for key in ("labels", "ownerReferences")} | {"name": name}
+        body = revision | {"metadata": metadata, "revision": 0, "data": data}
+        site.api.run(site.api.client.request("POST", CONTROLLER_REVISION.path(site.namespace), body))
 
     for restarts in (False, True):
         if restarts:
@@ -59,7 +61,7 @@ def test_input_over_a_limit_is_refused_by_name_and_makes_nothing(site):
         "plugins: has 2,000 entries; the limit is 64": serving(plugins=[preset("long")]),
         "plugins: is longer than the limit of 256 KiB": serving(plugins=[preset("wordy")]),
         "spec.plugins: expands to 65 entries": serving(plugins=[preset("full"), plugin("mirror")]),
-        "MiB of JSON; the limit is 16": serving(role(workers=4999, pod=big)),
+        "MiB of JSON; the limit is 32": serving(role(workers=4999, pod=big)),
         "MiB of JSON; the limit is 512": serving(role(pod=big), replicas=5000),
     }
     for index, manifest in enumerate(cases.values()):
@@ -68,6 +70,22 @@ def test_input_over_a_limit_is_refused_by_name_and_makes_nothing(site):
     for index, expected in enumerate(cases):
         assert expected in site.condition("SpecValid", False, name=f"case{index}")["message"]
     assert not site.list(POD)
+
+
+def test_an_old_revision_is_not_scaled_past_the_limit_either(site):
+    def version(replicas, text):
+        pod = template(env=[{"name": "TEXT", "value": text}])
+        return serving(role(replicas=replicas, pod=pod), rolloutStrategy=rolling(partition=1))
+
+    site.up(version(1, "x" * 200_000))
+    before = site.uids()
+
+    site.apply(version(1000, "short"))
+
+    assert "group llm-0 come to 191 MiB" in site.condition("Reconciled", False, "GroupTooLarge")["message"]
+    site.apply(version(1, "short"))
+    site.condition("Reconciled", True)
+    assert site.uids() == before
 
 
 def test_a_plan_that_does_not_end_holds_up_only_its_own_namespace(site, neighbour, tmp_path):
@@ -102,6 +120,45 @@ def test_a_change_during_a_long_plan_is_not_missed(site, tmp_path):
 
     site.condition("Mirrored", True, "New")
     site.until(lambda: len(now := site.uids()) == 4 and not now.items() & old.items(), "the role to be rebuilt")
+
+
+def test_a_read_that_changes_between_two_groups_of_one_plan_reaches_both(site, tmp_path):
+    def set_source(value):
+        site.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "source"}, "data": {"value": value}})
+
+    def copies():
+        return [site.get(CONFIG_MAP, f"llm-{group}-copy")["data"]["value"] for group in range(2)]
+
+    set_source("first")
+    site.up(serving(replicas=2, plugins=[plugin("copy", folder=str(tmp_path))]))
+    site.cleanup.callback((hang := tmp_path / "hang").unlink, missing_ok=True)
+    hang.touch()
+    site.patch(CONFIG_MAP, "source", {"metadata": {"annotations": {"example.com/touched": "yes"}}})
+    site.until((tmp_path / "entered").exists, "the second group's turn")
+
+    set_source("second")
+    site._pass_by()
+    hang.unlink()
+
+    site.until(lambda: copies() == ["second"] * 2, "both copies")
+
+
+def test_a_scale_to_the_limit_in_mid_stage_is_planned_in_slices(site, neighbour):
+    def version(image):
+        staged = plugin("progressive-rollout", pauseSeconds=600)
+        return serving(role(pod=template(image)), replicas=2, schedulerName="default-scheduler", plugins=[staged])
+
+    neighbour.up(serving())
+    site.up(version("app:v1"))
+    site.apply(version("app:v2"))
+    site.until(lambda: sorted(site.images().values()) == ["app:v1", "app:v2"], "the first stage")
+    site.limit_pods(2)
+
+    site.scale(50_000)
+
+    site.seen()
+    assert 2 < len(site.record().groups) <= 2 + MAX_CREATES
+    neighbour.replace_pod(ONLY_POD)
 
 
 @pytest.fixture

@@ -203,6 +203,20 @@ class Slow(Plugin):
             time.sleep(0.05)
 
 
+class Copy(Plugin):
+    """Copies the ConfigMap `source` for each group. Before that of group 1 it blocks as `Slow` does."""
+
+    reads = writes = (CONFIG_MAP,)
+    folder: str
+
+    @hookimpl
+    def group_companions(self, ctx):
+        if ctx.group_index == 1:
+            Slow(folder=self.folder).on_pod_create()
+        metadata, data = {"name": f"{ctx.group_name}-copy"}, ctx.cluster.get(CONFIG_MAP, "source")["data"]
+        return [{"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}]
+
+
 class Restless(Plugin):
     """Puts the time in a companion."""
 
@@ -248,6 +262,7 @@ CLASSES = {
     "mirror": Mirror,
     "routed": Routed,
     "slow": Slow,
+    "copy": Copy,
     "restless": Restless,
     "peek": Peek,
     "same-hash": SameHash,

@@ -3,16 +3,16 @@
 from itertools import pairwise
 
 from kthena.controller.brake import FREE_REPEATS, MAX_DELAY_SECONDS, Brake
-from kthena.k8s.kinds import CONFIG_MAP
+from kthena.k8s.kinds import CONFIG_MAP, POD
 from kthena.plan.actions import Write
 
 WRITE = Write("update", CONFIG_MAP, "settings", {})
 
 
-def attempt(brake, now, pods_stamp=0):
+def attempt(brake, now, pods_stamp=0, write=WRITE):
     brake.begin(now, "edit", {}, pods_stamp)
-    if is_made := not brake.holds(WRITE):
-        brake.note(WRITE)
+    if is_made := not brake.holds(write):
+        brake.note(write)
     return is_made
 
 
@@ -41,3 +41,12 @@ def test_writes_that_follow_from_changes_or_are_far_apart_are_never_held():
 
     assert all(attempt(busy, 0, pods_stamp=step // 2) for step in range(200))
     assert all(attempt(calm, 6 * step) for step in range(200))
+
+
+def test_a_pod_may_join_and_leave_traffic_at_any_pace_but_one_patch_may_not_be_repeated():
+    def made(bodies):
+        brake = Brake()
+        return sum(attempt(brake, 0, write=Write("patch", POD, "pod", {"metadata": body}, "uid")) for body in bodies)
+
+    assert made({"labels": {"serving": value}} for value in ["true", None] * 50) == 100
+    assert made({"ownerReferences": [], "resourceVersion": str(version)} for version in range(100)) == FREE_REPEATS + 1

@@ -99,3 +99,22 @@ def test_a_fresh_request_does_not_wait_behind_the_backlog_from_before_the_start(
     order = asyncio.run(scenario())
 
     assert order[0] == ("a", 19) and set(order[1:3]) == {("a", 0), ("b", 0)} and len(set(order)) == 21
+
+
+def test_when_everyone_hangs_there_is_a_ceiling(monkeypatch):
+    monkeypatch.setattr(shares, "SLOW_SECONDS", 0)
+
+    async def scenario():
+        limit, entered = Shares(2), []
+
+        async def hang(tenant):
+            async with limit.slot(tenant):
+                entered.append(tenant)
+                await asyncio.Future()
+
+        hanging = [asyncio.create_task(hang(tenant % 100)) for tenant in range(300)]
+        for _ in range(200):
+            await asyncio.sleep(0)
+        return len(entered), len(hanging)
+
+    assert asyncio.run(scenario()) == (32, 300)

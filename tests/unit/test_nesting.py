@@ -39,3 +39,10 @@ def test_only_the_deep_part_is_cut(seed, depth):
 def test_text_that_is_not_json_is_still_refused():
     with pytest.raises(orjson.JSONDecodeError):
         load_cut(b'{"a": [1, 2')
+
+
+@pytest.mark.parametrize("bad", [rb'"\ud800"', b'"\xff"'])
+def test_text_that_is_not_unicode_is_cut_too(bad):
+    found = load_cut(b'{"a": %s, %s: 1, "b": "\\ud83d\\ude00 \xc3\xa9"}' % (bad, bad))
+
+    assert is_cut(pack_cut(found)) and len(found) == 3 and found["b"] == "\U0001f600 é"

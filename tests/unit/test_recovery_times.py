@@ -51,6 +51,21 @@ def test_ten_healthy_minutes_reset_it(healthy, expected):
     assert seconds_until_rebuilt(simulation) == expected
 
 
+@pytest.mark.parametrize("policy", ["None", "RoleRecreate"])
+def test_the_time_that_a_model_takes_to_load_is_not_healthy_time(policy):
+    simulation = running(recoveryPolicy=policy)
+    server = simulation.server
+    server.put(POD, server.pods[WORKER] | {"status": {"phase": "Failed"}})
+    simulation.full = True
+    simulation.run()
+
+    server.now += 900
+    simulation.full = False
+    simulation.run()
+
+    assert simulation.status["availableReplicas"] == 1 and simulation.result.again_in == 600
+
+
 def test_evictions_and_deletions_by_hand_neither_wait_nor_count():
     simulation = running()
 

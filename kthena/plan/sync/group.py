@@ -1,7 +1,8 @@
 """The writes for one group: its pods, and its own and its replicas' companions."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from kthena.api import names
@@ -13,10 +14,13 @@ from kthena.plan.sync.companions import Owner
 from kthena.plan.sync.steps import Step
 from kthena.plan.units import Group
 from kthena.plugins.cluster import Cluster
+from kthena.plugins.instance import HookError
 from kthena.plugins.results import Pod
 from kthena.render.blueprint import Blueprint
 from kthena.render.companions import Companion
 from kthena.render.group import GroupObjects, Slot, render_group
+from kthena.render.live_spec import MAX_GROUP_MIB
+from kthena.state.pods import Trouble
 
 
 @dataclass
@@ -86,14 +90,14 @@ def _sync_standing(ctx: PlanContext, children: Children, group: Group, allowance
         wishes.companions += [
             (step, each, companions.write_for(ctx, children, each, wishes.effects)) for each in wanted
         ]
-    gang = wishes.companions[: len(objects.gang)]
-    for position, (step, each, _) in enumerate(gang if lacking and not any(group.pods) else ()):
+    has_gang = True
+    for position, (step, each, write) in enumerate(wishes.companions[: len(objects.gang)]):
+        if each.kind not in children.unreadable:
+            has_gang &= companions.will_exist(children, each, write)
         # Without a list, a gang is taken to be there while its group has pods, since it was made before them.
-        if each.kind in children.unreadable:
+        elif lacking and not any(group.pods):
             wishes.companions[position] = step, each, companions.create(each, may_exist=True)
-    if made and all(
-        each.kind in children.unreadable or companions.will_exist(children, each, w) for _, each, w in gang
-    ):
+    if made and has_gang:
         order = list(group.roles)
         for replica in sorted(lacking, key=lambda each: (order.index(each.role), each.ordinal)):
             wishes.pods += pods.missing_pods(ctx, group, replica, made, tuple(objects.gang))
@@ -115,6 +119,10 @@ def _render(
                 allowance.first_deferred = allowance.first_deferred or group.ordinal
             effects.wake(ctx.now)
             return None
+    if (mib := _stored_mib(ctx, sources[1])) > MAX_GROUP_MIB:
+        message = f"the pods of group {ctx.group_name(group.ordinal)} come to {mib:,} MiB of JSON on their old revision"
+        effects.troubles.append(Trouble("GroupTooLarge", f"{message}; the limit is {MAX_GROUP_MIB}, so none is made"))
+        return None
     made: dict[str, Pod] = {}
 
     def render(cluster: Cluster) -> GroupObjects:
@@ -126,6 +134,18 @@ def _render(
     # One that fails is rendered in every plan, and must not use up the others' turn.
     allowance.rechecks -= 0 if with_pods or objects.errors else len(made)
     return made, objects
+
+
+def _stored_mib(ctx: PlanContext, slots: Sequence[Slot]) -> int:
+    """The size of the pods that validation has not measured: those of an old template, in the spec's numbers."""
+    total, cluster = 0, ctx.cache.cluster()
+    # Rendering the group reports a hook's failure.
+    with suppress(HookError):
+        for slot in (each for each in slots if not (ctx.valid and each.blueprint.label == ctx.update)):
+            workers = slot.blueprint.roles[slot.role].worker_replicas
+            total += slot.blueprint.pod_bytes(cluster, slot.role, entry=True)
+            total += workers and workers * slot.blueprint.pod_bytes(cluster, slot.role, entry=False)
+    return total // 2**20
 
 
 def _sources(ctx: PlanContext, group: Group, effects: Effects) -> tuple[Blueprint, list[Slot]] | None:

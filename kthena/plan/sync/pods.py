@@ -35,7 +35,7 @@ def existing_pods(
             continue
         may_serve = not unit.draining or (unit.held_since is not None and pod.serving is not None)
         serving = group.revision if ctx.routed and replica.available and pod.takes_requests and may_serve else None
-        labels = _lost_labels(ctx, pod, replica.revision)
+        labels = _labels_to_repair(ctx, pod, replica.revision)
         if pod.serving != serving:
             labels |= {Label.SERVING: serving and "true", Label.SERVING_REVISION: serving}
         metadata: Object = {"labels": labels} if labels else {}
@@ -54,10 +54,10 @@ def existing_pods(
             yield Step.DELETE_PODS, Write("delete", POD, pod.name, uid=pod.uid, needs=needs)
 
 
-def _lost_labels(ctx: PlanContext, pod: PodView, revision: str) -> dict[str, str | None]:
+def _labels_to_repair(ctx: PlanContext, pod: PodView, revision: str) -> dict[str, str | None]:
     labels = names.pod_labels(pod.serving_name, *pod.place) if pod.mislabelled and pod.place else {}
     stored = ctx.target.history.revisions
-    # A label that names a stored revision may be telling the truth.
+    # A label that names another stored revision is left alone, since the pod may really be on that one.
     return labels | ({Label.REVISION: revision} if revision in stored and pod.revision not in stored else {})
 
 

@@ -55,7 +55,7 @@ def sync(ctx: PlanContext, groups: Fleet[Group], dead_pods: Collection[str], kee
         *claimed,
         *((Step.ROSTER, write) for write in roster_writes),
         *companions.leftovers(ctx, children, [ctx.holdings.ungrouped, *members], wanted, held, effects),
-        *_lost_labels(ctx),
+        *_relabel_own_objects(ctx),
         *_surplus_revisions(ctx, in_use.union(keep)),
     ):
         steps[step].append(write)
@@ -99,8 +99,8 @@ def _claims(
     return wanted, writes
 
 
-def _lost_labels(ctx: PlanContext) -> Iterator[tuple[Step, Write]]:
-    """On the controller's own objects. A companion's labels are repaired with the rest of it."""
+def _relabel_own_objects(ctx: PlanContext) -> Iterator[tuple[Step, Write]]:
+    """The revisions, the record and the roster. A companion's labels are repaired with the rest of it."""
     labelled = {"metadata": {"labels": {Label.NAME: ctx.serving.name}}}
     for kind in (CONTROLLER_REVISION, CONFIG_MAP):
         for name, view in ctx.snapshot.world.children(kind).items():
