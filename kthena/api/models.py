@@ -4,13 +4,13 @@ The models hold only what the CRD's types hold, so whatever the API server admit
 The rules are in `validation`, and the CRD is generated from here.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, WithJsonSchema
 from pydantic.alias_generators import to_camel
 
 from kthena.api.names import MODEL_SERVING
-from kthena.k8s.objects import Object
+from kthena.k8s.objects import Object, clone
 
 
 def _int_or_text(value: object) -> object:
@@ -63,6 +63,10 @@ class PodTemplate(ApiModel):
     metadata: TemplateMetadata = TemplateMetadata()
     spec: PodSpec = {}
     """A pod spec."""
+
+    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
+        """Every revision's roles are copied for its hooks, and `copy` is many times slower than JSON."""
+        return self.model_copy(update={"metadata": self.metadata.model_copy(deep=True), "spec": clone(self.spec)})
 
 
 class Role(ApiModel):

@@ -169,9 +169,9 @@ class Informer:
         loop, store = asyncio.get_running_loop(), self._store
         present = await self._client.version(self._kind, self._namespace, self._params)
         while store.version < present:
-            since, started = store.version, loop.time()
+            stamp, started = store.stamp, loop.time()
             await self._watch({"timeoutSeconds": "1"}, until=present)
-            if store.version == since:
+            if store.version < present and store.stamp == stamp:
                 return 0.9 < loop.time() - started < _HEALTHY_SECONDS
         return True
 

@@ -43,6 +43,7 @@ log = logging.getLogger(__name__)
 
 # The watch event for a write starts the next pass. This is for when it does not come.
 _RECHECK_SECONDS = 1.0
+_MAX_REST_SECONDS = 0.25
 
 
 @dataclass
@@ -138,8 +139,8 @@ class Reconciler:
             made = await self._plan(key, serving, tracked)
         if isinstance(made, Exception):
             return await self.status.stall(serving, tracked, _trouble_of(key, made))
-        # A large ModelServing takes long to plan, and gets at most a third of the time for it.
-        next_turn = started + 3 * (time.perf_counter() - started)
+        # A large ModelServing takes long to plan, so it lets events gather for twice that long.
+        next_turn = time.perf_counter() + min(_MAX_REST_SECONDS, 2 * (time.perf_counter() - started))
         self._log_crashes(key, tracked, made)
         result = await self._act(key, serving, tracked, made)
         return result._replace(rest=max(0.0, next_turn - time.perf_counter()))

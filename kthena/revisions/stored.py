@@ -17,7 +17,7 @@ from kthena.api import names
 from kthena.api.models import PluginEntry, Role
 from kthena.api.names import Label
 from kthena.k8s.nesting import is_cut, pack_cut
-from kthena.k8s.objects import Object, canonical, digest, without_nulls
+from kthena.k8s.objects import Object, canonical, digest, pack, without_nulls
 from kthena.revisions.normalize import template_meaning
 
 FORMAT_VERSION = 1
@@ -59,11 +59,16 @@ class RevisionData:
 
     @property
     def json(self) -> Object:
+        stored: Object = orjson.loads(self._packed)
+        return stored
+
+    @cached_property
+    def _packed(self) -> bytes:
         roles = [
             role.model_dump(mode="json", by_alias=True, exclude_defaults=True, include=_SHAPE_FIELDS)
             for _, role in sorted(self.roles.items())
         ]
-        return {**self.chain_json(), "data": roles}
+        return pack({**self.chain_json(), "data": roles})
 
     @cached_property
     def written_digest(self) -> str:
