@@ -47,10 +47,10 @@ class StatusWriter:
             # The message stays on the object: the API server's refusals can quote env values.
             log.warning("%s/%s: %s; `kthena status` has the cause", *key, warning.reason)
             tracked.notifier.emit(serving, warning)
-        due, tracked.status_due = tracked.status_due or now + _MERGE_STATUS_SECONDS, None
-        if self.client.clock() < due and _can_wait(
-            serving, report.status, another_pass_follows=another_pass_follows, busy=self.is_crowded(key)
-        ):
+        clock, busy = self.client.clock(), self.is_crowded(key)
+        # Under load a pass can take longer than the whole window, and that is when merging matters most.
+        due, tracked.status_due = tracked.status_due or (clock if busy else now) + _MERGE_STATUS_SECONDS, None
+        if clock < due and _can_wait(serving, report.status, another_pass_follows=another_pass_follows, busy=busy):
             tracked.status_due = due
         else:
             await self._write(serving, tracked, report.status)
