@@ -12,8 +12,10 @@ from kthena.plugins.base import ConfigModel, Grant, InvalidSpecError, Live, Plug
 from kthena.plugins.cluster import Cluster
 from kthena.plugins.contexts import Context, GroupContext, GroupState, PodContext, RoleContext, ServingContext
 from kthena.plugins.kinds import CONFIG_MAP, DEPLOYMENT, NODE, POD, SERVICE, SERVICE_ACCOUNT
+from kthena.plugins.lifetimes import retain
 from kthena.plugins.pod_edits import container, containers, effective_requests, mount_volume, set_env
 from kthena.plugins.results import Condition, Event, Gang, Pod
+from kthena.plugins.roles import Pace, RoleState, Start
 from kthena.plugins.routing import Drain, Picker, Route
 from kthena.plugins.stamps import stamp
 from kthena.plugins.steering import Check, Rollout, Step
@@ -43,6 +45,7 @@ __all__ = [
     "Label",
     "Live",
     "ModelServing",
+    "Pace",
     "Picker",
     "Plugin",
     "PluginEntry",
@@ -54,9 +57,11 @@ __all__ = [
     "Quantity",
     "Role",
     "RoleContext",
+    "RoleState",
     "Rollout",
     "Route",
     "ServingContext",
+    "Start",
     "Step",
     "container",
     "containers",
@@ -69,6 +74,7 @@ __all__ = [
     "overlay",
     "parse_quantity",
     "percentages",
+    "retain",
     "set_env",
     "stamp",
 ]

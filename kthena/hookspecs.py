@@ -2,15 +2,15 @@
 
 An implementation takes only the arguments that it needs. Hooks return data and the core does the writing.
 
-Unless a hook says that it may do I/O, it is pure: it runs on the controller's event loop and in the offline commands,
-any number of times, and must not block. Its result may be remembered until the ModelServing or something read through
+Unless a hook says that it may do I/O, it is pure: it runs in the controller and in the offline commands, any number
+of times, and must not block. Its result may be remembered until the ModelServing or something read through
 `ctx.cluster` changes.
 
 An exception or a result of the wrong type is shown on the ModelServing with the plugin, the hook and the cause, and
 the call is retried with back-off. Each hook below says what waits meanwhile.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import pluggy
@@ -20,6 +20,7 @@ from kthena.api.problems import Problem
 from kthena.plugins.base import PROJECT
 from kthena.plugins.contexts import Context, GroupContext, PodContext, RoleContext, ServingContext
 from kthena.plugins.results import Condition, Event, Gang, Pod
+from kthena.plugins.roles import Pace, Start
 from kthena.plugins.routing import Drain, Picker, Route
 from kthena.plugins.steering import Check, Rollout, Step
 
@@ -68,11 +69,33 @@ def on_pod_create(pod: Pod, ctx: PodContext) -> None:
 
 
 @hookspec(firstresult=True)
-def podgroup_strategy(pods: Sequence[Pod], ctx: GroupContext) -> Gang | None:
+def podgroup_strategy(
+    pods: Sequence[Pod], ctx: GroupContext, added: Collection[str], held: Sequence[Pod]
+) -> Gang | None:
     """Says how a group is scheduled as a gang. The first answer in the chain wins.
 
     `pods` are the group's pods in the plugin's roles, after `on_pod_create`; do not change them. The gang's objects
     exist before its pods. After a failure, no pod of that group is created.
+
+    The gang must not wait for the role ids in `added`: they have joined a running group, and have yet to find nodes.
+    Nor for `held`: the pods that `hold_pod` keeps back, which are not among `pods`.
+    """
+
+
+@hookspec(firstresult=True)
+def hold_pod(start: Start, ctx: PodContext) -> str | None:
+    """Keeps a pod from being made for now, by saying what it waits for, such as `prefill to serve`.
+
+    It is asked whenever the pod is due, also in a rebuild, and never about a pod that exists. A failure holds the pod.
+    """
+
+
+@hookspec(firstresult=True)
+def update_in_place(ctx: RoleContext) -> float | None:
+    """Lets a role replica keep its pods when an edit changes only their images, by giving a time limit in seconds.
+
+    The first answer in the chain wins. Pods that do not run the new images by then are replaced, and so are all after
+    a failure of this hook. `ctx` has the revision that the replica moves to.
     """
 
 
@@ -116,10 +139,28 @@ def deletion_cost(pods: Sequence[Pod], ctx: GroupContext) -> int | None:
     """
 
 
+# Roles
+
+
+@hookspec
+def role_replicas(totals: Mapping[str, int], ctx: Context) -> Mapping[str, int] | None:
+    """Says how many replicas some roles should have over all groups, in place of the spec's count in each.
+
+    `totals` has every role: as an earlier plugin answered, else as last answered, else as the spec says. The core
+    spreads each answer over the groups, within `minRoleReplicas` and its limits. Each group keeps one replica, and a
+    role that the spec gives none gets none. After a failure, the last answers stand.
+    """
+
+
+@hookspec(firstresult=True)
+def pin_replica(ctx: RoleContext) -> str | None:
+    """Keeps a scale-down of its role from removing this role replica, by saying why. A failure postpones it."""
+
+
 # Companion objects
 #
-# The core creates them, repairs them, and deletes them once no hook returns them. Their kinds must be in the plugin's
-# `writes`. While a hook fails, what it returned before is left as it is.
+# The core creates them, repairs them, and deletes them once no hook returns them, unless they went through `retain`.
+# Their kinds must be in the plugin's `writes`. While a hook fails, what it returned before is left as it is.
 
 
 @hookspec
@@ -185,6 +226,14 @@ def steer_rollout(rollout: Rollout, ctx: ServingContext) -> Step | None:
     The first answer in the chain wins. It is called on every pass while the spec is valid and rolls by group. The
     core chooses which groups go, and never lets a step touch a protected group or mix templates. After a failure,
     groups are neither added nor removed.
+    """
+
+
+@hookspec
+def pace_roles(ctx: ServingContext) -> Pace | None:
+    """Limits a `RoleRollingUpdate` over all groups, going by `ctx.roles`. Of several answers, the lowest limits count.
+
+    It is called on every pass while replicas are left to replace. After a failure, only unready ones are replaced.
     """
 
 

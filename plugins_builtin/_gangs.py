@@ -1,7 +1,7 @@
 """What the gang strategies share: which pods of a group must start together, and what they need."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -21,14 +21,18 @@ class RoleGang:
         return self.replicas[: self.minimum]
 
 
-def role_gangs(pods: Sequence[Pod], ctx: GroupContext) -> list[RoleGang]:
-    """The roles in the plugin's scope, in the spec's order."""
+def role_gangs(pods: Sequence[Pod], ctx: GroupContext, added: Collection[str]) -> list[RoleGang]:
+    """The roles in the plugin's scope, in the spec's order.
+
+    The `added` replicas are left out. A gang that waited for one which does not fit could not place a lost pod again.
+    """
     template = ctx.model_serving.spec.template
     minimums = (template.gang_policy and template.gang_policy.min_role_replicas) or {}
     by_role: defaultdict[str, defaultdict[str, list[Pod]]] = defaultdict(lambda: defaultdict(list))
     for pod in pods:
         labels = pod["metadata"]["labels"]
-        by_role[labels[Label.ROLE]][labels[Label.ROLE_ID]].append(pod)
+        if labels[Label.ROLE_ID] not in added:
+            by_role[labels[Label.ROLE]][labels[Label.ROLE_ID]].append(pod)
     gangs = []
     for role in template.roles:
         if ctx.scope.covers(role.name):

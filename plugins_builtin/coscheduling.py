@@ -1,4 +1,4 @@
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from pydantic import Field
 
@@ -29,8 +29,8 @@ class Coscheduling(Plugin):
         yield from priority_problems(ctx, "coscheduling needs one priority in a gang", unset_is_a_class=True)
 
     @hookimpl
-    def podgroup_strategy(self, pods: Sequence[Pod], ctx: GroupContext) -> Gang:
-        required = required_pods(role_gangs(pods, ctx))
+    def podgroup_strategy(self, pods: Sequence[Pod], ctx: GroupContext, added: Collection[str]) -> Gang:
+        required = required_pods(role_gangs(pods, ctx, added))
         pod_group = {
             "apiVersion": POD_GROUP.api_version,
             "kind": POD_GROUP.kind,

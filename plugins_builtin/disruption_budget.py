@@ -5,21 +5,13 @@ healthy pod, so a budget that lets N pods be missing lets at most N groups be do
 and while the controller is away, as long as the budget never expects fewer pods than could be healthy.
 """
 
-import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
-
-from pydantic import BeforeValidator
+from typing import Any, Literal
 
 from kthena import Condition, Context, Kind, Label, Plugin, ServingContext, hookimpl
+from plugins_builtin._group_counts import GroupCount, groups_in
 
 BUDGET = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")
-
-
-def _count_or_percent(value: object) -> object:
-    if (type(value) is int and value >= 0) or (isinstance(value, str) and re.fullmatch("(100|[0-9]{1,2})%", value)):
-        return value
-    raise ValueError("must be a number of groups from 0, or a percentage such as 25%")
 
 
 class DisruptionBudget(Plugin):
@@ -28,7 +20,7 @@ class DisruptionBudget(Plugin):
     writes = (BUDGET,)
     takes_no_scope = "a group needs all its pods, so the budget covers them all"
 
-    max_unavailable: Annotated[int | str, BeforeValidator(_count_or_percent)] = 1
+    max_unavailable: GroupCount = 1
     """Groups that evictions may leave down at once. A percentage rounds down. One group always stays."""
     unhealthy_pod_eviction_policy: Literal["IfHealthyBudget", "AlwaysAllow"] = "IfHealthyBudget"
     """`AlwaysAllow` lets a drain evict a pod that is running but not ready even when the budget is spent."""
@@ -73,9 +65,8 @@ class DisruptionBudget(Plugin):
         return True, "WithinBudget", f"Evictions may take down {allowed} of {replicas} groups at once"
 
     def _allowed(self, ctx: Context) -> int:
-        replicas, written = ctx.model_serving.spec.replicas, self.max_unavailable
-        groups = written if isinstance(written, int) else int(written[:-1]) * replicas // 100
-        return max(0, min(groups, replicas - 1))
+        replicas = ctx.model_serving.spec.replicas
+        return max(0, min(groups_in(self.max_unavailable, replicas), replicas - 1))
 
 
 def _down_unseen(ctx: ServingContext) -> int:

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kthena import SERVICE, Label, Plugin, RoleContext, hookimpl
+from kthena import SERVICE, GroupContext, Label, Plugin, RoleContext, hookimpl
 
 
 class HeadlessService(Plugin):
@@ -10,23 +10,27 @@ class HeadlessService(Plugin):
     writes = (SERVICE,)
     replaceable = (SERVICE,)
 
+    stable_names: bool = False
+    """Also name each replica that has no workers, and each role of each group."""
+
     @hookimpl
     def role_companions(self, ctx: RoleContext) -> Iterator[dict[str, Any]]:
-        if ctx.role.worker_template is None:
-            return
-        yield {
-            "apiVersion": SERVICE.api_version,
-            "kind": SERVICE.kind,
-            "metadata": {"name": f"{ctx.group_name}-{ctx.role_id}-0"},
-            "spec": {
-                "clusterIP": "None",
-                # The entry pod is not ready until its workers have found it.
-                "publishNotReadyAddresses": True,
-                "selector": {
-                    Label.GROUP_NAME: ctx.group_name,
-                    Label.ROLE: ctx.role_name,
-                    Label.ROLE_ID: ctx.role_id,
-                    Label.ENTRY: "true",
-                },
-            },
-        }
+        if ctx.role.worker_template is not None or self.stable_names:
+            selector = _entries(ctx, ctx.role_name) | {Label.ROLE_ID: ctx.role_id}
+            # The entry pod is not ready until its workers have found it.
+            yield _service(f"{ctx.group_name}-{ctx.role_id}-0", publishNotReadyAddresses=True, selector=selector)
+
+    @hookimpl
+    def group_companions(self, ctx: GroupContext) -> Iterator[dict[str, Any]]:
+        for role in ctx.model_serving.spec.template.roles if self.stable_names else ():
+            if ctx.scope.covers(role.name):
+                yield _service(f"{ctx.group_name}-{role.name}", selector=_entries(ctx, role.name))
+
+
+def _entries(ctx: GroupContext, role: str) -> dict[str, str]:
+    return {Label.GROUP_NAME: ctx.group_name, Label.ROLE: role, Label.ENTRY: "true"}
+
+
+def _service(name: str, **spec: object) -> dict[str, Any]:
+    metadata, spec = {"name": name}, {"clusterIP": "None", **spec}
+    return {"apiVersion": SERVICE.api_version, "kind": SERVICE.kind, "metadata": metadata, "spec": spec}

@@ -6,9 +6,10 @@ later is a Workload of its own. A ConfigMap that goes with the group remembers w
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from kthena import CONFIG_MAP, Gang, GroupContext, Label, Plugin, Pod, hookimpl
+from kthena import CONFIG_MAP, Gang, GroupContext, Label, Plugin, Pod, RoleContext, hookimpl
 from plugins_builtin._gangs import required_pods, role_gangs
 from plugins_builtin._name_types import LabelValue
 
@@ -27,15 +28,18 @@ class Kueue(Plugin):
     """A WorkloadPriorityClass. Without one, Kueue goes by the pods' own priority."""
 
     @hookimpl
-    def podgroup_strategy(self, pods: Sequence[Pod], ctx: GroupContext) -> Gang:
-        name = f"{ctx.group_name}-kueue"
-        founders = _founders(pods, name, ctx)
+    def podgroup_strategy(
+        self, pods: Sequence[Pod], ctx: GroupContext, added: Collection[str], held: Sequence[Pod]
+    ) -> Gang:
+        roster = _next_roster(pods, held, added, ctx)
 
         def workload(pod: Pod) -> str:
-            own = f"{ctx.group_name}-{pod['metadata']['labels'][Label.ROLE_ID]}"
-            return ctx.group_name if _identity(pod) in founders else own
+            own = f"{ctx.group_name}-{_role_id(pod)}"
+            if _role_id(pod) in roster.split and Label.ENTRY not in pod["metadata"]["labels"]:
+                return f"{own}-workers"
+            return ctx.group_name if _role_id(pod) in roster.founders else own
 
-        sizes = Counter(map(workload, pods))
+        sizes = Counter(map(workload, (*pods, *held)))
         # Kueue's webhook sets `managed` only on pods with no suspending parent.
         labels = {PREFIX + "queue-name": self.queue, PREFIX + "managed": "true"}
         labels |= {PREFIX + "priority-class": self.priority_class} if self.priority_class else {}
@@ -44,30 +48,62 @@ class Kueue(Plugin):
             # Without this, a finalizer holds a deleted pod until its replacement exists, which needs the same name.
             PREFIX + "pod-suspending-parent": "kthena",
         }
-        roster = {
-            "apiVersion": CONFIG_MAP.api_version,
-            "kind": CONFIG_MAP.kind,
-            "metadata": {"name": name},
-            "data": {"replicas": " ".join(sorted(founders))},
-        }
         return Gang(
-            objects=[roster],
+            objects=[roster.as_config_map(ctx)],
             pod_labels=lambda pod: labels | {PREFIX + "pod-group-name": workload(pod)},
             pod_annotations=lambda pod: annotations | {PREFIX + "pod-group-total-count": str(sizes[workload(pod)])},
         )
 
-
-def _founders(pods: Sequence[Pod], roster: str, ctx: GroupContext) -> set[str]:
-    """The role replicas in the group's own Workload. One that has left cannot return: its place may be gone."""
-    if stored := ctx.cluster.get(CONFIG_MAP, roster):
-        return set(stored.get("data", {}).get("replicas", "").split()).intersection(map(_identity, pods))
-    if ctx.model_serving.spec.rolls_by_role:
-        # A shared Workload would keep the quota of each old replica, which its successor needs.
-        return set()
-    return set(map(_identity, required_pods(role_gangs(pods, ctx))))
+    @hookimpl
+    def pin_replica(self, ctx: RoleContext) -> str | None:
+        # Kueue evicts a Workload that stays short of pods for as long as its `waitForPodsReady` allows.
+        roster = _Roster.stored(ctx)
+        if roster and ctx.role_id in roster.founders:
+            return f"Kueue's Workload {ctx.group_name} cannot shrink; `kthena rollout restart` starts a smaller one"
+        return None
 
 
-def _identity(pod: Pod) -> str:
-    """With the template, as a Workload has no place for a pod of another shape."""
-    labels = pod["metadata"]["labels"]
-    return f"{labels[Label.ROLE_ID]}@{labels[Label.ROLE_TEMPLATE_HASH]}"
+class _Roster(NamedTuple):
+    founders: Mapping[str, str]
+    """The role ids in the group's own Workload, each with the hash of its template."""
+    split: Collection[str]
+    """The role ids whose workers start after their entry pod, and so have a Workload of their own."""
+
+    @classmethod
+    def stored(cls, ctx: GroupContext) -> "_Roster | None":
+        if (found := ctx.cluster.get(CONFIG_MAP, f"{ctx.group_name}-kueue")) is None:
+            return None
+        replicas, split = (found.get("data", {}).get(key, "").split() for key in ("replicas", "split"))
+        return cls({role_id: shape for role_id, _, shape in (each.partition("@") for each in replicas)}, split)
+
+    def as_config_map(self, ctx: GroupContext) -> dict[str, Any]:
+        data = {"replicas": " ".join(sorted(f"{role_id}@{shape}" for role_id, shape in self.founders.items()))}
+        return {
+            "apiVersion": CONFIG_MAP.api_version,
+            "kind": CONFIG_MAP.kind,
+            "metadata": {"name": f"{ctx.group_name}-kueue"},
+            "data": data | ({"split": " ".join(sorted(self.split))} if self.split else {}),
+        }
+
+
+def _next_roster(pods: Sequence[Pod], held: Sequence[Pod], added: Collection[str], ctx: GroupContext) -> _Roster:
+    shapes = {_role_id(pod): pod["metadata"]["labels"][Label.ROLE_TEMPLATE_HASH] for pod in (*pods, *held)}
+    by_role, stored = ctx.model_serving.spec.rolls_by_role, _Roster.stored(ctx)
+    split = set(map(_role_id, pods)).intersection(map(_role_id, held))
+    if stored is None:
+        # In a role rollout, a shared Workload would keep the quota of each old replica, which its successor needs.
+        first = [] if by_role else required_pods(role_gangs(pods, ctx, added))
+        return _Roster({role_id: shapes[role_id] for role_id in map(_role_id, first)}, split)
+    # A founder that has left cannot return, and a Workload has no place for a pod of another shape. In a group
+    # rollout a template changes only by an update in place, which keeps the shape.
+    founders = {
+        role_id: shapes[role_id]
+        for role_id, shape in stored.founders.items()
+        if role_id in shapes and (shape == shapes[role_id] or not by_role)
+    }
+    return _Roster(founders, (split - founders.keys()) | (shapes.keys() & stored.split))
+
+
+def _role_id(pod: Pod) -> str:
+    role_id: str = pod["metadata"]["labels"][Label.ROLE_ID]
+    return role_id

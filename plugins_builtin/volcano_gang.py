@@ -1,4 +1,4 @@
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from kthena import (
@@ -38,10 +38,10 @@ class VolcanoGang(Plugin):
             yield from priority_problems(ctx, "passPriorityClass can pass only one on", unset_is_a_class=False)
 
     @hookimpl
-    def podgroup_strategy(self, pods: Sequence[Pod], ctx: GroupContext) -> Gang | None:
+    def podgroup_strategy(self, pods: Sequence[Pod], ctx: GroupContext, added: Collection[str]) -> Gang | None:
         if not _applies(ctx):
             return None
-        spec = _spec(role_gangs(pods, ctx), ctx)
+        spec = _spec(role_gangs(pods, ctx, added), ctx)
         if self.pass_priority_class and (priority_class := _priority_class(pods, ctx)):
             spec["priorityClassName"] = priority_class
         pod_group = {

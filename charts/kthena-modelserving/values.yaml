@@ -39,12 +39,14 @@ rules:
     - podgroups.scheduling.x-k8s.io
     - rolebindings.rbac.authorization.k8s.io
     - roles.rbac.authorization.k8s.io
+    - rolescales.autoscaling.kthena.io
     - scaledobjects.keda.sh
   namespaced:
   - apiGroups:
     - ''
     resources:
     - configmaps
+    - persistentvolumeclaims
     - serviceaccounts
     - services
     verbs:
@@ -100,6 +102,18 @@ rules:
     - autoscaling
     resources:
     - horizontalpodautoscalers
+    verbs:
+    - create
+    - delete
+    - get
+    - list
+    - patch
+    - update
+    - watch
+  - apiGroups:
+    - autoscaling.kthena.io
+    resources:
+    - rolescales
     verbs:
     - create
     - delete
@@ -339,3 +353,66 @@ rules:
     - get
     - list
     - watch
+pluginCrds:
+- apiVersion: apiextensions.k8s.io/v1
+  kind: CustomResourceDefinition
+  metadata:
+    name: rolescales.autoscaling.kthena.io
+  spec:
+    group: autoscaling.kthena.io
+    scope: Namespaced
+    names:
+      kind: RoleScale
+      plural: rolescales
+    versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: object
+          description: The number of replicas of one role of a ModelServing, over all its groups.
+          required:
+          - spec
+          properties:
+            spec:
+              type: object
+              required:
+              - replicas
+              properties:
+                replicas:
+                  type: integer
+                  format: int32
+                  minimum: 0
+                  description: How many are asked for.
+            status:
+              type: object
+              properties:
+                desiredReplicas:
+                  type: integer
+                  format: int32
+                  minimum: 0
+                  description: How many there should be, within all bounds.
+                replicas:
+                  type: integer
+                  format: int32
+                  minimum: 0
+                  description: How many there are, ready or not.
+                selector:
+                  type: string
+                  description: Finds the entry pod of each.
+      subresources:
+        scale:
+          specReplicasPath: .spec.replicas
+          statusReplicasPath: .status.replicas
+          labelSelectorPath: .status.selector
+      additionalPrinterColumns:
+      - name: Asked
+        type: integer
+        jsonPath: .spec.replicas
+      - name: Desired
+        type: integer
+        jsonPath: .status.desiredReplicas
+      - name: Current
+        type: integer
+        jsonPath: .status.replicas

@@ -30,7 +30,10 @@ class Label:
 
 IDENTITY_LABELS = tuple(value for key, value in vars(Label).items() if key.isupper() and key != "TAKES_REQUESTS")
 
-# A cluster-scoped companion cannot have a namespaced owner, so these labels name it.
+# "true" on one entry pod of each group, while the scale subresource cannot select replica 0.
+SAMPLE = PREFIX + "sample"
+
+# A cluster-scoped companion cannot have a namespaced owner, and a retained one may have none, so these labels name it.
 OWNER_UID = PREFIX + "owner-uid"
 OWNER_NAMESPACE = PREFIX + "owner-namespace"
 
@@ -45,6 +48,8 @@ READY_HOOKS_REQUIRED = PREFIX + "ready-hooks-required"
 READY_HOOKS_DONE = PREFIX + "ready-hooks-done"
 APPLIED_FIELDS = PREFIX + "applied-fields"
 ADOPTED = PREFIX + "adopted"
+RETAINED_UNTIL = PREFIX + "retained-until"
+UPDATED_IN_PLACE = PREFIX + "updated-in-place"
 
 DNS_1035 = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
 _POD_SUFFIX = re.compile(r"(0|[1-9]\d*)-(.+)-(0|[1-9]\d*)-(0|[1-9]\d*)")

@@ -83,7 +83,8 @@ def _as_json(result: Impact) -> Object:
     ]
     counts = {"fewestServing": result.fewest_serving, "mostExisting": result.most_existing}
     drains = {to_camel(key): value for key, value in asdict(result.drains).items()}
-    return {"roles": roles, **counts, "outage": result.outage, "stages": result.stages, "drains": drains}
+    warnings = {"outage": result.outage, "onEmptyClaims": result.on_empty_claims, "holds": result.holds}
+    return {"roles": roles, **counts, **warnings, "stages": result.stages, "drains": drains}
 
 
 def _describe_drains(drains: Drains) -> str:
@@ -100,19 +101,23 @@ def _print(name: str, result: Impact) -> None:
     lines = [f"{name}:" if any(role.replaced for role in result.roles) else f"{name}: no pod is replaced"]
     for role in _as_json(result)["roles"]:
         counts = [
-            f"{role[what]} pod{'s' * (role[what] != 1)} {what}"
-            for what in ("replaced", "added", "removed")
+            f"{role[what]} pod{'s' * (role[what] != 1)} {what}{' in place' * (what == 'updated')}"
+            for what in ("replaced", "updated", "added", "removed")
             if role[what]
         ]
         lines.append(f"  {role['role']}: {', '.join(counts) or 'untouched'}")
         lines += [f"    because {reason}" for reason in role["reasons"]]
         lines += [f"      {line}" for line in role["diff"]]
     lines += [f"  {stage}" for stage in result.stages]
-    if any(role.replaced or role.removed for role in result.roles):
+    if any(role.replaced or role.updated or role.removed for role in result.roles):
         lines.append(f"  drains: {_describe_drains(result.drains)}")
     lines.append(f"  groups: at least {result.fewest_serving} serving, at most {result.most_existing} in existence")
     if result.outage:
         surge = "let each stage grow before it shrinks" if result.stages else "set maxSurge with maxUnavailable: 0"
-        remedy = f"; add replicas, or {surge}" * any(role.replaced for role in result.roles)
+        remedy = f"; add replicas, or {surge}" * any(role.replaced or role.updated for role in result.roles)
         lines.append(f"  WARNING: this edit means an outage, as at some point no group serves{remedy}")
+    if empty := result.on_empty_claims:
+        pods = f"{empty[0]} starts" if len(empty) == 1 else f"{len(empty)} pods, such as {empty[0]}, start"
+        lines.append(f"  WARNING: {pods} on empty claims, unless earlier pods of the same names have left theirs")
+    lines += [f"  WARNING: {hold}" for hold in result.holds]
     print("\n".join(map(printable, lines)))

@@ -21,7 +21,7 @@ def manifests(
         str, typer.Option("--namespace", "-n", metavar="NAME", help="Where the controller runs.")
     ] = DEFAULT_NAMESPACE,
     replicas: Annotated[int, typer.Option(min=0, help="One leads, and the rest stand by.")] = 2,
-    crd: Annotated[bool, typer.Option(help="Include the ModelServing CRD.")] = True,
+    crd: Annotated[bool, typer.Option(help="Include the ModelServing CRD. Plugins' own CRDs always come.")] = True,
     webhook: Annotated[bool, typer.Option(help="Include the validating webhook.")] = True,
     watch_namespace: Annotated[
         list[str] | None, typer.Option(metavar="A,B", help="Serve, and hold rights in, only these namespaces.")

@@ -74,6 +74,7 @@ def _describe(installed: Installed, registry: Registry, output: Format) -> None:
         "description": inspect.cleandoc(plugin.__doc__ or ""),
         "reads": [kind.resource for kind in plugin.reads],
         "writes": [kind.resource for kind in plugin.writes],
+        "crds": [each["metadata"]["name"] for each in declares.crds],
         "derived": [kind.resource for kind in declares.derived],
         "replaceable": [kind.resource for kind in declares.replaceable],
         "routesTraffic": bool(plugin.routes_traffic),
@@ -102,7 +103,7 @@ def _describe(installed: Installed, registry: Registry, output: Format) -> None:
 
 
 def _declaration_rows(details: Object) -> Iterator[tuple[str, str]]:
-    for key in ("hooks", "reads", "writes", "derived", "replaceable"):
+    for key in ("hooks", "reads", "writes", "crds", "derived", "replaceable"):
         if details[key] or key in ("hooks", "reads", "writes"):
             yield f"{key.title()}:", ", ".join(details[key]) or "-"
     if traits := [words for key, words in _TRAITS.items() if details[key]]:

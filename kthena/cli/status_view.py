@@ -182,7 +182,8 @@ def _line(name: str, state: str | None, *details: str) -> Text:
 def pod_state(pod: PodView) -> str:
     if pod.ready:
         return "AwaitingHooks" if pod.hooks_required - pod.hooks_done else "Ready"
-    return "Terminating" if pod.terminating else pod.cause.reason if pod.cause else "Starting"
+    under_way = "Updating" if pod.update_deadline else "Starting"
+    return "Terminating" if pod.terminating else pod.cause.reason if pod.cause else under_way
 
 
 def _worst(states: Iterable[str]) -> str:

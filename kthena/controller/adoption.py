@@ -54,7 +54,8 @@ def _adoptable(serving: str, orphans: Holdings, made: Plan) -> Iterator[tuple[Ki
                 is_ours = True
             else:
                 is_ours = (kind, name) in wanted or (kind in kinds and _was_a_companion(serving, view))
-            if is_ours and kind.namespaced and not view.terminating:
+            # A retained companion may have to stay without an owner. The executor reclaims it once it is wanted.
+            if is_ours and kind.namespaced and not view.terminating and view.retained_until is None:
                 yield kind, view
     yield from ((POD, pod) for pod in orphans.pods.values() if is_adoptable_pod(pod, serving))
 

@@ -7,12 +7,12 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from kthena.api.names import Label
+from kthena.api.names import OWNER_UID, Label
 from kthena.client.client import ApiError, Client
 from kthena.controller.brake import Brake
 from kthena.controller.expectations import Expectations
 from kthena.k8s.kinds import Kind
-from kthena.k8s.objects import Object
+from kthena.k8s.objects import Object, controller_of
 from kthena.plan.actions import Write
 from kthena.render.companions import Key
 from kthena.state.objects import view_object
@@ -202,11 +202,17 @@ class Executor:
             self.troubles.append(Trouble("CreateRefused", f"cannot {write}: its name is taken ({error})"))
 
     async def reclaim(self, kind: Kind, found: Object) -> bool:
-        """Whether the object is ours. If it has lost the label that our caches select on, that is put back."""
-        if view_object(found).owner_uid != self._metadata["uid"]:
+        """Whether the object is ours. If it has lost the label that our caches select on, that is put back.
+
+        A retained companion that an earlier ModelServing of this name has left becomes ours.
+        """
+        view, name, uid = view_object(found), self._metadata["name"], self._metadata["uid"]
+        is_left = view.retained_until is not None and not (controller_of(found) or view.terminating)
+        if view.owner_uid != uid and not (is_left and view.serving_name == name):
             return False
-        if (found["metadata"].get("labels") or {}).get(Label.NAME) != self._metadata["name"]:
-            patch = {"metadata": {"uid": found["metadata"]["uid"], "labels": {Label.NAME: self._metadata["name"]}}}
-            found = await self._client.patch(kind, self._namespace, found["metadata"]["name"], patch)
+        labels = {Label.NAME: name} | ({OWNER_UID: uid} if is_left else {})
+        if not labels.items() <= (found["metadata"].get("labels") or {}).items():
+            patch = {"metadata": {"uid": view.uid, "labels": labels}}
+            found = await self._client.patch(kind, self._namespace, view.name, patch)
         self._expectations.wrote(kind, found)
         return True

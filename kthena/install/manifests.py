@@ -53,7 +53,15 @@ class Install:
     def objects(self) -> list[Object]:
         namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.namespace}}
         webhook = self._webhook() if self.with_webhook else []
-        return [namespace, *([crd()] if self.with_crd else []), *self.access(), self._deployment(), *webhook]
+        crds = [crd()] * self.with_crd + self.plugin_crds()
+        return [namespace, *crds, *self.access(), self._deployment(), *webhook]
+
+    def plugin_crds(self) -> list[Object]:
+        """They come whatever `with_crd` says, which is off where upstream has installed the ModelServing's."""
+        brought = (
+            each for installed in self.registry.all() if installed.plugin for each in installed.declarations.crds
+        )
+        return list({each["metadata"]["name"]: each for each in brought}.values())
 
     def helm_values(self) -> Object:
         return {
@@ -69,6 +77,7 @@ class Install:
                 "namespaced": rules(self.registry, namespaced=True),
                 "own": read_rules(self.registry),
             },
+            "pluginCrds": self.plugin_crds(),
         }
 
     def access(self) -> list[Object]:

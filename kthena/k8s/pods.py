@@ -3,6 +3,16 @@
 from kthena.k8s.objects import Object
 
 
+def container_statuses(pod: Object) -> list[Object]:
+    status = pod.get("status") or {}
+    return [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
+
+
+def long_running(pod: Object) -> list[Object]:
+    """The containers that the kubelet starts again when their image changes. A finished init container is not one."""
+    return [*filter(is_sidecar, pod["spec"].get("initContainers", ())), *pod["spec"]["containers"]]
+
+
 def is_sidecar(init_container: Object) -> bool:
     """A native sidecar: an init container that goes on running beside the others."""
     return init_container.get("restartPolicy") == "Always"

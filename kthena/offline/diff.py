@@ -23,11 +23,13 @@ _NEVER = 1e9
 class RoleImpact:
     role: str
     replaced: int = 0
+    updated: int = 0
+    """In place."""
     added: int = 0
     removed: int = 0
     reasons: list[str] = field(default_factory=list)
     old_pods: list[Object] = field(default_factory=list)
-    """An entry pod and a worker that are replaced, as they were and as they become."""
+    """An entry pod and a worker that are replaced or updated, as they were and as they become."""
     new_pods: list[Object] = field(default_factory=list)
 
     def show(self, old: Object, new: Object) -> None:
@@ -55,6 +57,10 @@ class Impact:
     outage: bool
     stages: list[str]
     drains: Drains
+    on_empty_claims: list[str]
+    """The pods that start on a claim which is made for them."""
+    holds: list[str]
+    """What plugins keep from happening, for good."""
 
 
 def impact(old: Object, new: Object, registry: Registry, old_others: Source, new_others: Source) -> Impact:
@@ -67,7 +73,14 @@ def impact(old: Object, new: Object, registry: Registry, old_others: Source, new
     serving, existing = [_serving(before)], [len(before.groups.units)]
     stages: list[str] = []
     drains: dict[tuple[int, ReplicaId | None], Draining] = {}
+    new_claims, on_empty_claims, holds = set[str](), dict[str, None](), list[str]()
     for made in simulator.plans():
+        holds = [each.message for each in made.effects.holds]
+        for write in (each for each in made.writes if each.verb == "create"):
+            if write.kind.resource == "persistentvolumeclaims":
+                new_claims.add(write.name)
+            elif write.kind == POD and write.body and new_claims.intersection(_claims(write.body)):
+                on_empty_claims[write.name] = None
         drains |= {(each.decision.group, each.decision.replica): each for each in made.effects.draining}
         for call in made.effects.calls:
             # Every check passes here, so there is no need to play each of its repeats through a long pause.
@@ -93,11 +106,14 @@ def impact(old: Object, new: Object, registry: Registry, old_others: Source, new
         if old_pod and new_pod and old_uids[name] != new_uids[name]:
             role.replaced += 1
             role.show(old_pod, new_pod)
+        elif old_pod and new_pod and old_pod != new_pod:
+            role.updated += 1
+            role.show(old_pod, new_pod)
     for role in roles.values():
         # A staged rollout may leave the groups under other ordinals.
         moved = min(role.added, role.removed)
         role.replaced, role.added, role.removed = role.replaced + moved, role.added - moved, role.removed - moved
-        role.reasons = _reasons(role.role, before.ctx, after.ctx) if role.replaced else []
+        role.reasons = _reasons(role.role, before.ctx, after.ctx) if role.replaced or role.updated else []
     if unshown := {role.role for role in roles.values() if role.replaced and not role.old_pods}:
         # No name was used again, so compare with the pods of a fresh start, which have the old names.
         fresh = simulate(new, registry, new_others).created
@@ -106,9 +122,12 @@ def impact(old: Object, new: Object, registry: Registry, old_others: Source, new
             if role.role in unshown and name not in new_uids and (POD, name) in fresh:
                 role.show(old_pod, fresh[POD, name])
     outage = min(serving) == 0 and serving[0] > 0
-    return Impact(
-        list(roles.values()), min(serving), max(existing), outage, list(dict.fromkeys(stages)), _sum(drains.values())
-    )
+    counts, stages = (min(serving), max(existing)), list(dict.fromkeys(stages))
+    return Impact(list(roles.values()), *counts, outage, stages, _sum(drains.values()), list(on_empty_claims), holds)
+
+
+def _claims(pod: Object) -> list[str]:
+    return [(each.get("persistentVolumeClaim") or {}).get("claimName", "") for each in pod["spec"].get("volumes") or ()]
 
 
 def _sum(drains: Collection[Draining]) -> Drains:

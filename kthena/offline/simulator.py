@@ -86,7 +86,7 @@ class Simulator:
         self.now = now
         self.serving: Object = {}
         self.created: dict[tuple[Kind, str], Object] = {}
-        """The objects that exist, as they were sent: pods when created, the rest when last written."""
+        """The objects that exist, as sent: pods when made or given new images, the rest when last written."""
         self._versions = count(1)
         self._edited: set[tuple[Kind, str]] = set()
         """The companions whose spec has changed since their status was simulated."""
@@ -158,6 +158,10 @@ class Simulator:
             sent = {key: value for key, value in body["metadata"].items() if key not in _SET_BY_SERVER}
             self.created[write.key] = clone(body | {"metadata": sent})
             self.created[write.key].pop("status", None)
+        elif (spec := write.body.get("spec")) and body["spec"] != self.world.body(POD, write.name)["spec"]:
+            # An update in place: its containers start again.
+            self.created[write.key] = merge_patch(self.created[write.key], {"spec": spec})
+            body.pop("status", None)
         if write.verb == "create":
             body["metadata"] |= {"uid": f"uid-{next(self._versions)}", "creationTimestamp": format_time(self.now)}
         if write.kind != POD:

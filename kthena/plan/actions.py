@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from typing import Literal, NamedTuple
 
-from kthena.k8s.kinds import Kind
+from kthena.k8s.kinds import POD, Kind
 from kthena.k8s.objects import Object
 from kthena.plugins.calls import BlockingCall
 from kthena.plugins.instance import HookError
@@ -28,6 +28,8 @@ class Action(StrEnum):
     """It was draining, and goes back into traffic."""
     REPLACE = "replace"
     """It comes back on the update revision."""
+    UPDATE = "update in place"
+    """Its pods stay, and get another revision's images."""
     REBUILD = "rebuild"
     """It comes back on its own revision."""
     REMOVE = "remove"
@@ -41,10 +43,12 @@ class Decision(NamedTuple):
     replica: ReplicaId | None
     reason: str
     revision: str = ""
-    """What to create it from."""
+    """What to create it from or, in a removal, what is to take its place."""
     surge: bool = False
     planned: bool = True
     """It follows from the spec, not from a failure."""
+    scaled: bool = False
+    """It follows from a lowered count."""
 
     def __str__(self) -> str:
         replica = f", {self.replica[0]}-{self.replica[1]}" if self.replica else ""
@@ -72,6 +76,11 @@ class Write:
     def key(self) -> Key:
         return self.kind, self.name
 
+    @property
+    def stops_pod(self) -> bool:
+        """It deletes a pod, or changes its images."""
+        return self.kind == POD and (self.body is None or (self.verb == "patch" and "spec" in self.body))
+
     def __str__(self) -> str:
         return f"{self.verb} {self.kind.kind} {self.name}"
 
@@ -83,6 +92,15 @@ class Draining(NamedTuple):
     seconds: float
     hook_seconds: float
     """The most that its drain hooks may add."""
+
+
+class Hold(NamedTuple):
+    """Something that a plugin keeps from happening. It is no trouble, and shows in a condition of its own."""
+
+    condition: str
+    reason: str
+    role: str
+    message: str
 
 
 class HookCall(NamedTuple):
@@ -114,6 +132,7 @@ class Effects:
     decisions: list[Decision] = field(default_factory=list)
     draining: list[Draining] = field(default_factory=list)
     troubles: list[Trouble] = field(default_factory=list)
+    holds: list[Hold] = field(default_factory=list)
     hook_errors: list[HookError] = field(default_factory=list, compare=False)
     """Worth another try after a back-off."""
     calls: list[HookCall] = field(default_factory=list)

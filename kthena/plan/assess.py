@@ -13,6 +13,7 @@ from kthena.plan.context import PlanContext
 from kthena.plan.health import assess_group
 from kthena.plan.parking import old_revision
 from kthena.plan.revisions import Revisions
+from kthena.plan.role_counts import find_totals, with_shares
 from kthena.plan.rollout.by_group import ByGroup
 from kthena.plan.rollout.by_role import ByRole
 from kthena.plan.rollout.strategy import Strategy
@@ -62,6 +63,7 @@ def assess(snapshot: Snapshot, cache: Cache) -> Assessment:
         revisions=Revisions(target, live, record, session),
         rules=strategy.rules(live.serving.spec),
         restart_times=_restart_times(live, effects),
+        totals=find_totals(live, record.totals, session, effects) if target.stands_for_spec else record.totals,
         cache=session,
     )
     groups = _assess_groups(ctx, strategy)
@@ -125,7 +127,7 @@ def _assess_groups(ctx: PlanContext, strategy: Strategy) -> Fleet[Group]:
 
     units = list(ctx.cache.per_group("assess", ctx.inputs, inputs(), work, timeless=True).values())
     desired = ctx.spec.replicas if ctx.valid else sum(not (each.leaving or each.surge) for each in units)
-    groups = Fleet(units, strategy.group_budget(ctx.spec, 0 if ctx.stopped else desired))
+    groups = with_shares(ctx, Fleet(units, strategy.group_budget(ctx.spec, 0 if ctx.stopped else desired)))
     return _with_surge_recognised(ctx, groups) if ctx.valid and not ctx.record.update else groups
 
 

@@ -4,8 +4,8 @@ It is the same for the groups and for one role's replicas in a group. A draining
 as if it still served, and ahead of those that do. So it counts against the budget, and is taken back if another fails.
 """
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Generic
 
@@ -24,6 +24,10 @@ class Proposal(Generic[U]):
     """Ordinals, each with its revision."""
     remove: Sequence[U] = ()
     """Removed whatever `maxUnavailable` says, so the proposer must leave enough units."""
+    scaled: bool = False
+    """Those go because a count was lowered."""
+    successors: Mapping[int, str] = field(default_factory=dict)
+    """By ordinal, the revision that is to take the place of one of those."""
     replace: Sequence[U] = ()
     """Outdated units. As many go as `maxUnavailable` allows, and none that is protected."""
     restart: Sequence[U] = ()
@@ -55,7 +59,12 @@ def admit(fleet: Fleet[U], proposal: Proposal[U]) -> list[Decision]:
         *(decision(Action.KEEP, unit.ordinal, "it is needed after all") for unit in proposal.keep),
         *(decision(Action.CREATE, ordinal, reason, revision) for ordinal, revision in proposal.create),
         *(decision(Action.CREATE, ordinal, "a surge", proposal.surge_on or "", True) for ordinal in surge),
-        *stops(Action.REMOVE, proposal.remove, reason),
+        *(
+            decision(Action.REMOVE, each.ordinal, reason, proposal.successors.get(each.ordinal, ""))._replace(
+                scaled=proposal.scaled
+            )
+            for each in proposal.remove
+        ),
         *stops(Action.REMOVE, retired, "the surge is over"),
         *stops(Action.REPLACE, replaced, reason),
         *stops(Action.REBUILD, restarted, "a restart was asked for"),

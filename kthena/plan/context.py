@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kthena.api import names
 from kthena.api.budget import Budget
-from kthena.api.models import ModelServing, ModelServingSpec
+from kthena.api.models import ModelServing, ModelServingSpec, Role
 from kthena.k8s.objects import Object
 from kthena.plan.actions import MAX_CREATES
 from kthena.plan.cache import CacheSession
@@ -52,6 +52,8 @@ class PlanContext:
     rules: RolloutRules
     restart_times: Mapping[str, float]
     """For each role, the time before which its pods must have been replaced."""
+    totals: Mapping[str, int]
+    """Over all groups, for the roles that a plugin counts."""
     cache: CacheSession
     refusal: Trouble | None = None
     """Why the update revision's pods cannot be made."""
@@ -59,7 +61,8 @@ class PlanContext:
     @cached_property
     def inputs(self) -> object:
         """All of this that the work on one group depends on, for the cache."""
-        return self.revisions.inputs, self.routed, self.restart_times, self.refusal, self.recovery, self.record.parked
+        rules = self.routed, self.restart_times, self.totals, self.refusal, self.recovery
+        return self.revisions.inputs, rules, self.record.parked
 
     @property
     def now(self) -> float:
@@ -135,7 +138,17 @@ class PlanContext:
         """The pods of one role that one plan may make."""
         return max(1, MAX_CREATES // self.live.pod_weight)
 
+    def even_share(self, role: Role) -> int:
+        """Its replicas in a group that has no share of its own."""
+        return self.totals[role.name] // max(1, self.spec.replicas) if role.name in self.totals else role.replicas
+
+    def total(self, role: Role, groups: int) -> int:
+        """Its replicas over all groups, when that many groups are wanted."""
+        return groups and self.totals.get(role.name, groups * role.replicas)
+
     def role_budget(self, role: str, desired: int) -> Budget:
+        if role in self.totals and role in self.rules.role_budgets and (settings := self.spec.role(role)):
+            return Budget.of(settings, desired)
         return self.rules.role_budgets.get(role) or Budget(desired, 1, 0, 0)
 
     def group_name(self, ordinal: int) -> str:

@@ -9,10 +9,12 @@ from kthena.plan.assess import Assessment
 from kthena.plan.budgets import Proposal, admit
 from kthena.plan.context import PlanContext
 from kthena.plan.drain import drain
-from kthena.plan.existing_companions import find_children
+from kthena.plan.existing_companions import find_children, holds_up
 from kthena.plan.health import is_due_for_restart
+from kthena.plan.in_place import choose_in_place
 from kthena.plan.parking import parked_after
 from kthena.plan.recovery import recover
+from kthena.plan.rollout.pace import pace, roll_decisions, within
 from kthena.plan.rollout.steering import Course, steer
 from kthena.plan.rollout.strategy import Strategy
 from kthena.plan.units import Fleet, Group, revisions_in_use
@@ -40,19 +42,23 @@ def decide(assessment: Assessment) -> Decided:
     groups = _within_groups(ctx, course.strategy, groups, effects)
     parked = parked_after(ctx, found, groups)
     seconds = course.steering.drain_seconds if course.steering else None
-    return Decided(drain(ctx, found, groups, seconds, effects), course, parked, effects)
+    groups = drain(ctx, found, groups, seconds, effects)
+    return Decided(choose_in_place(ctx, groups, effects), course, parked, effects)
 
 
 def _carry_on(ctx: PlanContext, groups: Fleet[Group], effects: Effects) -> Fleet[Group]:
     """Takes note of what earlier decisions have brought about."""
     children = find_children(ctx, revisions_in_use(groups))
+    is_short = len(groups.regular) < groups.budget.desired
 
-    def work(group: Group, protected: bool) -> tuple[Group | None, None]:
-        companions_of = {child.role_id for _, child in children.among(ctx.holdings.groups.get(group.ordinal))}
-        promoted = transitions.promote(ctx, group, protected=protected)
-        return transitions.finish(ctx, promoted, companions_of, protected=protected), None
+    def work(group: Group, protected: bool) -> tuple[Group | None, Effects]:
+        own, members = Effects(ctx.now), ctx.holdings.groups.get(group.ordinal)
+        group = transitions.spare_retained(ctx, group, groups_are_short=is_short)
+        group = transitions.promote(ctx, transitions.finish_in_place(ctx, group, own), protected=protected)
+        companions_of = {child.role_id for _, child in children.among(members) if holds_up(group, child)}
+        return transitions.finish(ctx, group, companions_of, protected=protected), own
 
-    return _each_group(ctx, "carry on", children.inputs, groups, work, effects)
+    return _each_group(ctx, "carry on", (children.inputs, is_short), groups, work, effects)
 
 
 def _move(ctx: PlanContext, groups: Fleet[Group], proposal: Proposal[Group], effects: Effects) -> Fleet[Group]:
@@ -77,19 +83,20 @@ def _sparing_roles(ctx: PlanContext, group: Group | None, decision: Decision) ->
 
 
 def _within_groups(ctx: PlanContext, strategy: Strategy, groups: Fleet[Group], effects: Effects) -> Fleet[Group]:
+    allowance = pace(ctx, strategy, groups, effects)
+
     def work(group: Group, _: bool) -> tuple[Group, Effects | None]:
         if group.teardown:
             return group, None
         own = Effects(ctx.now)
         if ctx.valid:
             group = _move_replicas(ctx, group, _scaled_roles(ctx, group, own), own)
-        if ctx.may_roll and any(replica.outdated or replica.surge for replica in group.replicas):
-            rolled = [each for role in group.roles.values() for each in admit(role, strategy.roll_role(ctx, role))]
-            group = _move_replicas(ctx, group, rolled, own)
+        if ctx.may_roll:
+            group = _move_replicas(ctx, group, [*within(allowance, group, roll_decisions(ctx, strategy, group))], own)
         # Last, so that a failing unit which is due for an update is not first rebuilt as it was.
         return recover(ctx, group, own), own
 
-    return _each_group(ctx, "roles and recovery", None, groups, work, effects)
+    return _each_group(ctx, "roles and recovery", allowance, groups, work, effects)
 
 
 def _scaled_roles(ctx: PlanContext, group: Group, effects: Effects) -> list[Decision]:

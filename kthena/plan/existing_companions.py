@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from kthena.api import names
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, Kind
 from kthena.plan.context import PlanContext
+from kthena.plan.units import Group
 from kthena.plugins.cluster import Read, UnreadableError
 from kthena.state.objects import Members, ObjectView
 
@@ -22,6 +23,12 @@ class Children:
         for (kind, name), child in members.companions.items() if members else ():
             if name in self.by_kind.get(kind, ()):
                 yield kind, child
+
+
+def holds_up(group: Group, child: ObjectView) -> bool:
+    """Whether its unit is not gone while it is there. The unit's record is all that says why a retained one must go."""
+    until = child.retained_until
+    return until is None or ("Scaled" in until and not child.terminating and group.is_scaled_away(child.role_id))
 
 
 def find_children(ctx: PlanContext, revisions: Iterable[str]) -> Children:

@@ -17,7 +17,7 @@ def assess_group(ctx: PlanContext, observed: ObservedGroup) -> Group:
     record = observed.record
     standing = record.teardown is None
     stays = standing and not record.draining
-    replicas = [_assess_replica(ctx, each, group_stands=standing) for each in observed.replicas]
+    replicas = [_assess_replica(ctx, each, record.teardown) for each in observed.replicas]
     if (records := tuple((each.ordinal, each.record) for each in replicas)) != record.replicas:
         observed = observed._replace(record=record._replace(replicas=records))
     by_role: dict[str, list[Replica]] = {}
@@ -27,7 +27,7 @@ def assess_group(ctx: PlanContext, observed: ObservedGroup) -> Group:
     own_roles = [*dict.fromkeys([*(data.roles if data else ()), *by_role])]
     roles = {
         role: Fleet(by_role.get(role, ()), ctx.role_budget(role, desired), (observed.ordinal, role))
-        for role, desired in _wanted(ctx, own_roles, by_role).items()
+        for role, desired in _wanted(ctx, dict(record.shares), own_roles, by_role).items()
     }
     wanted = {role: fleet for role, fleet in roles.items() if fleet.budget.desired}
     had = observed.needed_roles
@@ -74,8 +74,11 @@ def is_due_for_restart(ctx: PlanContext, role: str, pods: Mapping[int, PodView])
     return asked is not None and any(pod.created <= asked and pod.restart_stamp < asked for pod in pods.values())
 
 
-def _wanted(ctx: PlanContext, own_roles: Sequence[str], by_role: Mapping[str, Sequence[Replica]]) -> dict[str, int]:
-    in_spec = {role.name: role.replicas for role in ctx.spec.template.roles} if ctx.valid else {}
+def _wanted(
+    ctx: PlanContext, shares: Mapping[str, int], own_roles: Sequence[str], by_role: Mapping[str, Sequence[Replica]]
+) -> dict[str, int]:
+    roles = ctx.spec.template.roles if ctx.valid else ()
+    in_spec = {role.name: shares.get(role.name) or ctx.even_share(role) for role in roles}
     if ctx.roles_follow_spec:
         return in_spec | {role: 0 for role in own_roles if role not in in_spec}
     wanted = {role: desired for role, desired in in_spec.items() if role in own_roles}
@@ -100,7 +103,7 @@ def _compare_group(
     return comparison, comparison is Comparison.REPLACE or has_outdated
 
 
-def _assess_replica(ctx: PlanContext, observed: ObservedReplica, *, group_stands: bool) -> Replica:
+def _assess_replica(ctx: PlanContext, observed: ObservedReplica, group_teardown: Teardown | None) -> Replica:
     ordinal, record, pods = observed
     data = ctx.revisions.data(record.revision)
     shape = data.roles.get(record.role) if data else None
@@ -108,13 +111,17 @@ def _assess_replica(ctx: PlanContext, observed: ObservedReplica, *, group_stands
     missing = tuple(worker for worker in range(size) if worker not in pods)
     if not (missing or record.whole):
         record = record._replace(whole=True)
-    ready = group_stands and record.teardown is None and not missing and all(pod.ready for pod in pods.values())
+    if record.added and not missing and all(pod.node or pod.ready for pod in pods.values()):
+        record = record._replace(added=False)
+    teardown = group_teardown or record.teardown
+    ready = teardown is None and not missing and all(pod.ready for pod in pods.values())
     available = ready and not _awaits_hooks(ctx, observed)
     if available and record.newcomer:
         record = record._replace(newcomer=False)
     causes = () if ready else tuple(_causes(observed))
     labels = {record.revision, *(pod.revision or record.revision for pod in pods.values())}
     comparison = max(ctx.revisions.compare(label, record.role) for label in labels)
+    is_updating = teardown is Teardown.UPDATE and record.teardown in (None, Teardown.UPDATE)
     damaged = bool(missing) or any(pod.terminating for pod in pods.values())
     beyond_repair = damaged and not ctx.revisions.can_render(record.revision, record.role)
     return Replica(
@@ -140,6 +147,7 @@ def _assess_replica(ctx: PlanContext, observed: ObservedReplica, *, group_stands
         missing=missing,
         size=size,
         causes=causes,
+        moves_to=record.in_place[0] if record.in_place and is_updating else None,
     )
 
 
@@ -171,4 +179,5 @@ def _awaits_hooks(ctx: PlanContext, replica: ObservedReplica) -> bool:
 
 
 def _upstream_state(replica: Replica, *, group_stands: bool) -> str:
-    return "Deleting" if replica.teardown or not group_stands else "Running" if replica.available else "Creating"
+    is_going = (replica.teardown or not group_stands) and not replica.moves_to
+    return "Deleting" if is_going else "Running" if replica.available else "Creating"

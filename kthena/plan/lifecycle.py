@@ -17,7 +17,7 @@ class Phase(Enum):
     DRAINING = auto()
     """Its pods run, and are kept out of traffic."""
     STOPPING = auto()
-    """Its pods and companions are being deleted."""
+    """Its pods and companions are being deleted, or its pods are being patched to another revision."""
     GONE = auto()
     """Nothing is left. Its teardown says whether a unit takes its place, and on which revision."""
 
@@ -30,6 +30,8 @@ class Trigger(Enum):
     """A new plan finds all its pods still running. The controller may have stopped right after recording the
     decision, and what the budget allowed then it may not allow now."""
     UNTOUCHED_AFTER_DRAIN = auto()
+    PATCHED = auto()
+    """All its pods have the other revision's images."""
     EMPTY = auto()
     """Its last pod and companion are gone."""
 
@@ -45,6 +47,7 @@ TRANSITIONS = {
     (Phase.STOPPING, Trigger.STOP): Phase.STOPPING,
     (Phase.STOPPING, Trigger.UNTOUCHED): Phase.SERVING,
     (Phase.STOPPING, Trigger.UNTOUCHED_AFTER_DRAIN): Phase.DRAINING,
+    (Phase.STOPPING, Trigger.PATCHED): Phase.SERVING,
     (Phase.STOPPING, Trigger.EMPTY): Phase.GONE,
 }
 
@@ -54,13 +57,14 @@ def next_phase(record: GroupRecord | ReplicaRecord, trigger: Trigger) -> Phase |
     return TRANSITIONS.get((now, trigger))
 
 
-def after(record: R, trigger: Trigger, *, why: Teardown | None = None) -> R:
+def after(record: R, trigger: Trigger, *, why: Teardown | None = None, scaled: bool = False) -> R:
     """The record in its next phase. That of a unit which is gone is ready for its successor."""
     phase = next_phase(record, trigger)
     if phase is None:
         return record
     return record._replace(
         teardown=why if phase is Phase.STOPPING else None,
+        scaled=scaled,
         draining=phase is Phase.DRAINING,
         # A stop keeps the drain's clock, in case it is withdrawn.
         drained_at=record.drained_at if phase in (Phase.DRAINING, Phase.STOPPING) else None,

@@ -35,6 +35,7 @@ def next_record(findings: Findings, parked: Parked, kinds: frozenset[Kind]) -> R
         chain=ctx.revisions.chain_to_record,
         recovery=_recovery(ctx),
         parked=parked,
+        totals=dict(ctx.totals),
         unknown=ctx.record.unknown,
     )
 

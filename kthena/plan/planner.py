@@ -87,7 +87,8 @@ def plan(snapshot: Snapshot, cache: Cache) -> Plan:
 
     # 5. Gather what the status and the events will say.
     state = progress(ctx, course.strategy, groups, is_waiting=bool(steering and steering.waiting))
-    findings = Findings(ctx, course, assessment.groups, state, current, plugin_conditions(ctx, groups, course, effects))
+    conditions = plugin_conditions(ctx, groups, course, effects)
+    findings = Findings(ctx, course, assessment.groups, state, current, conditions, effects.holds)
     effects.events += replica_events(ctx, groups)
 
     # 6. Remember it all, before any of it is done.
@@ -125,7 +126,7 @@ def status_after(made: Plan, failures: Sequence[Trouble] = (), failed: Collectio
 
 
 def _groups_left_standing(made: Plan, findings: Findings, failed: Collection[Key]) -> set[int]:
-    """Those that were to lose pods, and have lost none."""
-    deleted = {write.name for write in made.writes if write.verb == "delete" and write.kind == POD}
-    doomed = ((group, [pod for pod in group.pods if pod.name in deleted]) for group in findings.assessed.units)
+    """Those whose pods were to be stopped, and have all been left as they were."""
+    stopped = {write.name for write in made.writes if write.stops_pod}
+    doomed = ((group, [pod for pod in group.pods if pod.name in stopped]) for group in findings.assessed.units)
     return {group.ordinal for group, pods in doomed if pods and all((POD, pod.name) in failed for pod in pods)}

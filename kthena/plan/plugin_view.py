@@ -1,5 +1,6 @@
 """The groups as the hooks about a whole ModelServing see them, and the calls to hooks that do I/O."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from kthena.plan.actions import Effects, HookCall
@@ -7,6 +8,8 @@ from kthena.plan.context import PlanContext
 from kthena.plan.units import Fleet, Group
 from kthena.plugins.cluster import Cluster
 from kthena.plugins.contexts import ServingContext
+from kthena.plugins.roles import RoleState
+from kthena.revisions.equality import Comparison
 from kthena.state.pods import Trouble
 from kthena.state.snapshot import CallId
 
@@ -30,7 +33,41 @@ def serving_context(ctx: PlanContext, groups: Fleet[Group], cluster: Cluster | N
         update_revision=ctx.update,
         steered=bool(ctx.live.chain.implementing("steer_rollout")),
         stopped=ctx.stopped,
+        roles=_RoleStates(ctx, groups),
     )
+
+
+class _RoleStates(Mapping[str, RoleState]):
+    """Each is counted when it is first asked for, which most hooks never do."""
+
+    def __init__(self, ctx: PlanContext, groups: Fleet[Group]) -> None:
+        self._roles, self._groups = {role.name: role for role in ctx.spec.template.roles}, groups.staying
+        self._totals = {name: ctx.total(role, groups.budget.desired) for name, role in self._roles.items()}
+        # Compared now, since a hook on another thread must not touch the plan's cache.
+        behind = {group.revision for group in groups.staying} - {ctx.update}
+        self._edited = {
+            role for role in self._roles for each in behind if ctx.revisions.compare(each, role) is Comparison.REPLACE
+        }
+        self._states: dict[str, RoleState] = {}
+
+    def __getitem__(self, role: str) -> RoleState:
+        if role not in self._states:
+            fleets = [group.roles[role] for group in self._groups if role in group.roles]
+            free = [each for fleet in fleets for each in fleet.staying if each.ordinal not in fleet.protected]
+            self._states[role] = RoleState(
+                desired=self._totals[role],
+                replicas=sum(len(fleet.staying) for fleet in fleets),
+                changed=role in self._edited or any(each.outdated for each in free),
+                unprotected=max(0, self._totals[role] - sum(len(fleet.protected) for fleet in fleets)),
+                updated=sum(each.available and not each.outdated for each in free),
+            )
+        return self._states[role]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._roles)
+
+    def __len__(self) -> int:
+        return len(self._roles)
 
 
 def cluster_for_call(ctx: PlanContext) -> Cluster:

@@ -46,6 +46,13 @@ def recover(ctx: PlanContext, group: Group, effects: Effects) -> Group:
         what = "the pod" if policy == "None" else ctx.unit_name(group.ordinal, unit)
         if policy != "None" and _report_loss(ctx, group, replicas, what, effects):
             decisions.append(Decision(Action.REBUILD, group.ordinal, unit, "a pod was lost", planned=False))
+        elif late := [pod for pod in pods if pod.update_deadline and not effects.waits_until(pod.update_deadline)]:
+            why = f"pod {late[0].name} did not start on its new images in time"
+            cause = f" ({late[0].cause.reason})" if late[0].cause else ""
+            message = f"Rebuilding {ctx.unit_name(group.ordinal, unit)}: {why}{cause}"
+            effects.events.append(Event("Warning", "UpdateTimedOut", message))
+            effects.rebuilds.append("UpdateTimedOut")
+            decisions.append(Decision(Action.REBUILD, group.ordinal, unit, why, planned=False))
         elif overdue := _overdue(ctx, replicas, effects):
             replica, record, pod = overdue
             blamed[replica] = record
@@ -70,15 +77,17 @@ def _is_failing(ctx: PlanContext, pod: PodView, forgiven: int | None) -> bool:
 
 
 def _track_failures(ctx: PlanContext, replica: Replica, effects: Effects) -> ReplicaRecord:
-    before, pods = replica.record.health, replica.pods.values()
+    record, before, pods = replica.record, replica.record.health, replica.pods.values()
+    if record.in_place and not _is_settling(replica, *record.in_place, effects):
+        record = record._replace(in_place=None)
     if replica.ready and before == _NONE and not any(pod.restarts for pod in pods):
-        return replica.record
+        return record
     forgiven = {worker: count for worker, count in before.forgiven if worker in replica.pods}
     since, failing = dict(before.failing), {}
     for worker, pod in replica.pods.items():
         if pod.ready and pod.restarts and not 0 < pod.last_start < pod.ready_changed - RESTART_REPORT_SECONDS:
             forgiven[worker] = pod.restarts
-        if _is_failing(ctx, pod, forgiven.get(worker)):
+        if _is_failing(ctx, pod, forgiven.get(worker)) and (pod.finished or not record.in_place):
             failing[worker] = since.get(worker, ceil(ctx.now))
     rebuilds, ready_since = before.rebuilds, before.ready_since
     if ready_since is not None:
@@ -93,7 +102,12 @@ def _track_failures(ctx: PlanContext, replica: Replica, effects: Effects) -> Rep
         ready_since=ready_since if rebuilds else None,
         evicted=before.evicted and not replica.ready,
     )
-    return replica.record._replace(health=after)
+    return record._replace(health=after)
+
+
+def _is_settling(replica: Replica, revision: str, deadline: float, effects: Effects) -> bool:
+    """Its pods restart one by one after an update in place, and one may crash on meeting a peer that has yet to."""
+    return revision == replica.revision and not replica.ready and effects.waits_until(deadline)
 
 
 def _missing(ctx: PlanContext, group: Group, replicas: Sequence[Replica]) -> list[str]:

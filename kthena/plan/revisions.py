@@ -8,11 +8,11 @@ from kthena.k8s.objects import Object, canonical
 from kthena.plan.cache import CacheSession
 from kthena.plan.update_revision import Target
 from kthena.plugins.cluster import Cluster
-from kthena.plugins.instance import PluginInstance
+from kthena.plugins.instance import HookError, PluginInstance
 from kthena.render.blueprint import Blueprint
-from kthena.render.compare import compare_rendered
+from kthena.render.compare import compare_rendered, image_changes
 from kthena.render.live_spec import LiveSpec
-from kthena.revisions.equality import Comparison, compare_role, instances_for
+from kthena.revisions.equality import Comparison, applied_plugins, compare_role, instances_for
 from kthena.state.pods import Trouble
 from kthena.state.record import Record
 
@@ -118,6 +118,30 @@ class Revisions:
         if (label, role) not in self._comparisons:
             self._comparisons[label, role] = self._compare_with_recorded(label, role)
         return self._comparisons[label, role]
+
+    def image_changes(self, label: str | None, target: str, place: tuple[int, str, int, int]) -> dict[str, str] | None:
+        """The images that turn the pod in that place from one revision into the other's. `None` if it takes more."""
+        role, builder = place[1], self._cache.builder
+        old, new = self.blueprint(label or ""), self.blueprint(target)
+        if not (old and new and role in old.roles and role in new.roles):
+            return None
+        if old is new or (target == self._target.update and self.compare(old.label, role) is Comparison.SAME):
+            return {}
+        if not (old.chain.implementing("on_pod_create") or new.chain.implementing("on_pod_create")):
+            place = 0, role, 0, min(1, place[3])
+
+        def compare(cluster: Cluster) -> dict[str, str] | None:
+            before, after = (
+                (each.scheduler_name, each.roles[role].worker_replicas, applied_plugins(each, role, builder)[-1])
+                for each in (old.data, new.data)
+            )
+            try:
+                pods = (each.pod(each.pod_context(cluster, *place)) for each in (old, new))
+                return image_changes(*pods) if before == after else None
+            except HookError:
+                return None
+
+        return self._cache.value(("images", label, target, place), (old, new), compare)
 
     def verdicts(self, labels: Iterable[str]) -> dict[str, dict[str, bool | None]]:
         """The comparisons, as the record holds them."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import count, islice
 
-from kthena.plan.actions import Effects
+from kthena.plan.actions import Effects, Hold
 from kthena.plan.budgets import Proposal
 from kthena.plan.context import PlanContext
 from kthena.plan.parking import GROUPS, parked_at, parked_replica
@@ -22,6 +22,7 @@ def scale_groups(ctx: PlanContext, groups: Fleet[Group], current: str, effects: 
         keep=kept,
         create=first_to_create(ctx, groups, wanted),
         remove=expendable_groups(ctx, groups, groups.regular, groups.budget.desired, effects),
+        scaled=True,
         # In a rollout the strategy removes surge groups. While that is paused or refused, it is done here.
         retires_surge=not ctx.may_roll and sum(group.surge for group in groups.staying) > groups.budget.max_surge,
     )
@@ -30,9 +31,12 @@ def scale_groups(ctx: PlanContext, groups: Fleet[Group], current: str, effects: 
 def first_to_create(ctx: PlanContext, groups: Fleet[Group], wanted: Iterable[tuple[int, str]]) -> list[tuple[int, str]]:
     """Groups join as fast as their pods can be made, so that a large bring-up is not planned over and over."""
     created, unmade = [], None
+    # Once a group has begun, its other pods may be waiting for those that run.
+    may_wait = bool(ctx.chain.implementing("hold_pod"))
     for ordinal, revision in wanted:
         # Counted only now, since most plans want no group.
-        unmade = sum(group.unmade for group in groups.units) if unmade is None else unmade
+        if unmade is None:
+            unmade = sum(group.unmade for group in groups.units if not (may_wait and any(group.pods)))
         if unmade >= ctx.max_creates:
             break
         created.append((ordinal, revision))
@@ -53,7 +57,8 @@ def _partitions_roles(ctx: PlanContext) -> bool:
 def _size(ctx: PlanContext, revision: str) -> int:
     data = ctx.revisions.data(revision)
     roles = data.roles.values() if data else ()
-    return sum(ctx.revisions.counts.get(role.name, 1) * (role.worker_replicas + 1) for role in roles)
+    counts = ctx.revisions.counts | {role.name: ctx.even_share(role) for role in ctx.spec.template.roles}
+    return sum(counts.get(role.name, 1) * (role.worker_replicas + 1) for role in roles)
 
 
 def scale_role(ctx: PlanContext, group: Group, role: str, effects: Effects) -> Proposal[Replica] | None:
@@ -63,13 +68,35 @@ def scale_role(ctx: PlanContext, group: Group, role: str, effects: Effects) -> P
         return None
     ordinals, kept = _grow(replicas, is_parked=role in ctx.record.parked and ctx.rules.mixes_revisions)
     revisions = ((ordinal, _revision_for_new_replica(ctx, group, role, ordinal)) for ordinal in ordinals)
-    removable = replicas.regular if desired else replicas.staying
+    removable, in_spec = replicas.regular if desired else replicas.staying, ctx.spec.role(role) is not None
+    pinned = _pinned(ctx, group, removable, desired, effects) if in_spec and len(removable) > desired else []
+    free = [each for each in removable if each not in pinned]
     return Proposal(
         "the role's number of replicas",
         keep=kept,
         create=[(ordinal, revision) for ordinal, revision in revisions if revision],
-        remove=_expendable(replicas, removable, desired, partial(_replica_cost, ctx, group), effects),
+        remove=_expendable(replicas, free, max(0, desired - len(pinned)), partial(_replica_cost, ctx, group), effects),
+        scaled=in_spec,
     )
+
+
+def _pinned(ctx: PlanContext, group: Group, replicas: list[Replica], desired: int, effects: Effects) -> list[Replica]:
+    """Those that `pin_replica` keeps from a scale-down."""
+    pins = {}
+    try:
+        for replica in (each for each in replicas if ctx.revisions.can_render(each.revision, each.role)):
+            blueprint = _blueprint(ctx, replica.revision)
+            about = blueprint.role_context(ctx.cache.cluster(), group.ordinal, *replica.id)
+            pins[replica] = blueprint.chain.pin_replica(about)
+    except HookError as error:
+        effects.hook_failed(error)
+        return replicas
+    pinned = [replica for replica, why in pins.items() if why]
+    if len(pinned) > desired:
+        role, name = pinned[0].role, ctx.group_name(group.ordinal)
+        message = f"group {name} keeps {len(pinned)} {role} replicas where {desired} would do: {pins[pinned[-1]]}"
+        effects.holds.append(Hold("RolesScaled", "ScaleDownHeld", role, message))
+    return pinned
 
 
 def _revision_for_new_replica(ctx: PlanContext, group: Group, role: str, ordinal: int) -> str | None:

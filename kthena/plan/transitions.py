@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from kthena.api import names
-from kthena.plan.actions import Action, Decision
+from kthena.plan.actions import Action, Decision, Effects
 from kthena.plan.context import PlanContext
 from kthena.plan.health import assess_group
 from kthena.plan.lifecycle import Phase, R, Trigger, after, next_phase
@@ -40,21 +40,23 @@ def apply_to_group(ctx: PlanContext, group: Group, decisions: Sequence[Decision]
     changed: dict[ReplicaId, ReplicaRecord] = {}
     for decision in decisions:
         if (key := decision.replica) is None:
-            record = _decided(record, decision.action)
+            record = _decided(record, decision)
         elif decision.action is Action.CREATE:
             is_newcomer = bool(group.replicas) and group.ready and key[0] not in group.observed.needed_roles
-            changed[key] = ReplicaRecord(key[0], decision.revision, newcomer=is_newcomer, surge=decision.surge)
+            changed[key] = ReplicaRecord(
+                key[0], decision.revision, newcomer=is_newcomer, added=any(group.pods), surge=decision.surge
+            )
         else:
-            changed[key] = _decided(changed.get(key, replicas[key].record), decision.action)
+            changed[key] = _decided(changed.get(key, replicas[key].record), decision)
     return assess_group(ctx, group.observed._replace(record=record).with_replicas(changed))
 
 
-def _decided(record: R, action: Action) -> R:
-    if action is Action.KEEP:
+def _decided(record: R, decision: Decision) -> R:
+    if (action := decision.action) is Action.KEEP:
         return record._replace(surge=False)
     if action is Action.RESUME:
         return after(record, Trigger.RESUME)
-    return after(record, Trigger.STOP, why=TEARDOWNS[action])
+    return after(record, Trigger.STOP, why=TEARDOWNS[action], scaled=decision.scaled)
 
 
 def _withdrawn(record: R) -> R:
@@ -88,6 +90,51 @@ def promote(ctx: PlanContext, group: Group, *, protected: bool) -> Group:
     if not (all(replica.current for replica in kept) and all(map(fits, absent))):
         return group
     return assess_group(ctx, group.observed._replace(record=group.observed.record._replace(revision=ctx.update)))
+
+
+def spare_retained(ctx: PlanContext, group: Group, *, groups_are_short: bool) -> Group:
+    """A unit that is wanted again before it has gone comes back, so it no longer counts as scaled away."""
+    observed = group.observed
+    if observed.record.scaled and groups_are_short:
+        observed = observed._replace(record=observed.record._replace(scaled=False))
+    wanted = {
+        each.id: each.record._replace(scaled=False)
+        for each in group.replicas
+        if each.record.scaled and len((fleet := group.roles[each.role]).regular) < fleet.budget.desired
+    }
+    return assess_group(ctx, observed.with_replicas(wanted)) if wanted or observed is not group.observed else group
+
+
+def finish_in_place(ctx: PlanContext, group: Group, effects: Effects) -> Group:
+    """Puts the units whose pods have all been patched on their new revision. At the deadline, they are replaced."""
+    moving = [(each, *each.record.in_place) for each in group.replicas if each.moves_to and each.record.in_place]
+    if not moving:
+        return group
+    patched = {each.id: _patched(each, target) for each, target, _ in moving if _is_patched(each)}
+    late = [each for each, _, deadline in moving if each.id not in patched and not effects.waits_until(deadline)]
+    observed, target = group.observed, moving[0][1]
+    if group.teardown is None:
+        observed = observed.with_replicas(patched | {each.id: each.record._replace(in_place=None) for each in late})
+    elif late:
+        observed = observed.with_replicas({each.id: each.record._replace(in_place=None) for each, _, _ in moving})
+        # A replacement would come back on the update revision, which a rollback is leaving.
+        why = Teardown.UPDATE if target == ctx.update else Teardown.REMOVE
+        observed = observed._replace(record=after(observed.record, Trigger.STOP, why=why))
+    elif all(each.id in patched or not (each.pods or each.moves_to) for each in group.replicas):
+        record = after(observed.record, Trigger.PATCHED)._replace(revision=target, replicas=())
+        observed = observed._replace(record=record).with_replicas(patched)
+    return group if observed.record == group.observed.record else assess_group(ctx, observed)
+
+
+def _is_patched(replica: Replica) -> bool:
+    return all(pod.revision == replica.moves_to or pod.terminating for pod in replica.pods.values())
+
+
+def _patched(replica: Replica, revision: str) -> ReplicaRecord:
+    record = after(after(replica.record, Trigger.PATCHED), Trigger.RESUME)
+    return record._replace(
+        revision=revision, health=Failures(forgiven=record.health.forgiven, unknown=record.health.unknown)
+    )
 
 
 def finish(ctx: PlanContext, group: Group, companions_of: Collection[str | None], *, protected: bool) -> Group | None:
@@ -136,4 +183,4 @@ def _afresh(replica: Replica, revision: str) -> ReplicaRecord:
         ready_since = 0 if health.rebuilds else None
         failures = failures._replace(rebuilds=health.rebuilds, ready_since=ready_since, evicted=health.evicted)
     record = after(after(replica.record, Trigger.EMPTY), Trigger.RESUME)
-    return record._replace(revision=revision, whole=False, health=failures)
+    return record._replace(revision=revision, whole=False, in_place=None, health=failures)

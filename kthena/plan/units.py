@@ -62,6 +62,8 @@ class Replica(Unit):
     """The worker indexes that have no pod."""
     size: int
     causes: Sequence[Trouble]
+    moves_to: str | None
+    """The revision that its pods are being patched to, in place of their deletion."""
 
     @property
     def id(self) -> ReplicaId:
@@ -69,7 +71,10 @@ class Replica(Unit):
 
     @property
     def intact(self) -> bool:
-        return not self.missing and not any(pod.terminating for pod in self.pods.values())
+        """No pod is missing, terminating or patched to another revision."""
+        pods = self.pods.values()
+        is_begun = self.moves_to not in (None, self.revision) and any(pod.revision == self.moves_to for pod in pods)
+        return not (self.missing or is_begun or any(pod.terminating for pod in pods))
 
 
 U = TypeVar("U", bound=Unit)
@@ -136,6 +141,14 @@ class Group(Unit):
     @property
     def cause(self) -> Trouble | None:
         return next((cause for replica in self.staying for cause in replica.causes), None)
+
+    def replica_named(self, role_id: str | None) -> Replica | None:
+        return next((each for each in self.replicas if names.role_id(*each.id) == role_id), None)
+
+    def is_scaled_away(self, role_id: str | None) -> bool:
+        """Whether a lowered count is removing the group, or that replica of it."""
+        replica = self.replica_named(role_id)
+        return self.observed.record.scaled or (replica is not None and replica.record.scaled)
 
     def protects(self, replica: Replica) -> bool:
         return replica.ordinal in self.roles[replica.role].protected

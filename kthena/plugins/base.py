@@ -76,6 +76,9 @@ class Plugin(ConfigModel):
     """Kinds of the objects that hooks return. `ctx.cluster` shows the ModelServing's own objects of these kinds."""
     replaceable: ClassVar[tuple[Kind, ...]]
     """Kinds in `writes` whose objects may be deleted and made again when an immutable field has to change."""
+    crds: ClassVar[tuple[dict[str, Any], ...]]
+    """CustomResourceDefinitions of kinds in `writes` that are its own. They are installed with the controller. Give
+    them no status subresource: a companion of such a kind is written with its `status`."""
     grants: ClassVar[tuple[Grant, ...]] = ()
     """Rights that its companions hand to others. The controller's own RBAC includes them."""
     routes_traffic: ClassVar[bool] = False

@@ -4,7 +4,7 @@ Nothing outside this package calls a hook in any other way, or touches pluggy.
 """
 
 import weakref
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -24,11 +24,12 @@ from kthena.plugins import checks
 from kthena.plugins.base import PROJECT, Plugin, hookimpl
 from kthena.plugins.checks import Declared
 from kthena.plugins.class_checks import WRAPPABLE_HOOKS
-from kthena.plugins.contexts import Context, GroupContext, Peers, PodContext, RoleContext, ServingContext
+from kthena.plugins.contexts import Context, GroupContext, PodContext, RoleContext, ServingContext
 from kthena.plugins.instance import HookError, PluginInstance
-from kthena.plugins.registry import Installed
+from kthena.plugins.peers import ChainPeers
 from kthena.plugins.results import Condition, Gang, Pod
-from kthena.plugins.routing import Drain, Picker, Route
+from kthena.plugins.roles import Pace, Start
+from kthena.plugins.routing import Drain
 from kthena.plugins.steering import Rollout, Step
 
 # The arguments for one plugin and the check on its result, or None when the call is outside its scope.
@@ -37,8 +38,6 @@ Prepared = tuple[dict[str, Any], Callable[[Any], Any]] | None
 _T = TypeVar("_T")
 
 _DEFAULT_DRAIN_LIMIT = 60
-# The describe hooks that are running now, each with its type of context. Hooks that do I/O ask from other threads.
-_describing: ContextVar[tuple[tuple[str, type[Context]], ...]] = ContextVar("describing", default=())
 # The pod that is being shaped, as each plugin left it. Plans on several threads may share a chain.
 _trail: ContextVar[list[tuple[PluginInstance, bytes]]] = ContextVar("trail")
 
@@ -69,56 +68,12 @@ class ResolvedGang:
     metadata: Mapping[str, tuple[Mapping[str, str], Mapping[str, str]]]
 
 
-class _Peers(Peers):
-    """Each plugin that is asked gets its own scope and view of the cluster, and the blame if it fails."""
-
-    def __init__(self, instances: Sequence[PluginInstance]) -> None:
-        self._instances = tuple(dict.fromkeys(instances))
-        self._plugins = {each.name: each.plugin for each in reversed(instances) if each.plugin is not None}
-
-    def __getitem__(self, name: str) -> Plugin:
-        return self._plugins[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._plugins)
-
-    def __len__(self) -> int:
-        return len(self._plugins)
-
-    def routes(self, ctx: Context) -> tuple[Route, ...]:
-        answers = self._answers("describe_route", lambda result, *_: checks.route(result), ctx)
-        return tuple(replace(route, plugin=name) for name, route in answers)
-
-    def picker(self, ctx: Context) -> Picker | None:
-        if any(hook == "describe_route" for hook, _ in _describing.get()):
-            raise checks.ContractError("must not call ctx.picker(), since pickers ask for routes")
-        return next((picker for _, picker in self._answers("describe_picker", checks.picker, ctx)), None)
-
-    def _answers(
-        self, hook: str, check: Callable[[Any, Installed, Context], _T | None], ctx: Context
-    ) -> Iterator[tuple[str, _T]]:
-        # Only `on_pod_create` gets a cluster that is bound to no plugin. A pod must follow from its revision alone.
-        if ctx.cluster._plugin is None:
-            raise checks.ContractError("cannot ask for routes or pickers, whose answers are no part of a revision")
-        if (hook, type(ctx)) in _describing.get():
-            raise checks.ContractError(f"must not ask for the answers to {hook}, which include its own")
-        for instance in (each for each in self._instances if each.implements(hook)):
-            token = _describing.set((*_describing.get(), (hook, type(ctx))))
-            try:
-                with instance.guard(hook):
-                    answer = check(instance.start(hook, ctx=ctx), instance.installed, ctx)
-            finally:
-                _describing.reset(token)
-            if answer is not None:
-                yield instance.name, answer
-
-
 class Chain:
     """The instances that parsed, in the order that they run. Methods raise `HookError`, or return it."""
 
     def __init__(self, instances: Sequence[PluginInstance]) -> None:
         self.instances = tuple(instance for instance in instances if instance.plugin is not None)
-        self.plugins: Mapping[str, Plugin] = _Peers(self.instances)
+        self.plugins: Mapping[str, Plugin] = ChainPeers(self.instances)
         self._implementing: dict[str, tuple[PluginInstance, ...]] = {}
 
     def implementing(self, hook: str) -> tuple[PluginInstance, ...]:
@@ -213,8 +168,10 @@ class Chain:
         finally:
             _trail.reset(token)
 
-    def podgroup_strategy(self, pods: Sequence[Pod], ctx: GroupContext) -> ResolvedGang | None:
-        gang: _AuthoredGang | None = self._hooks.podgroup_strategy(pods=pods, ctx=ctx)
+    def podgroup_strategy(
+        self, pods: Sequence[Pod], ctx: GroupContext, added: Collection[str] = (), held: Sequence[Pod] = ()
+    ) -> ResolvedGang | None:
+        gang: _AuthoredGang | None = self._hooks.podgroup_strategy(pods=pods, ctx=ctx, added=added, held=held)
         if gang is None:
             return None
         instance = gang.author
@@ -234,6 +191,32 @@ class Chain:
 
     def deletion_cost(self, pods: Sequence[Pod], ctx: GroupContext) -> int:
         return sum(self._hooks.deletion_cost(pods=pods, ctx=ctx))
+
+    def hold_pod(self, start: Start, ctx: PodContext) -> str | None:
+        return self._first("hold_pod", checks.reason, ctx, start=start)
+
+    def pin_replica(self, ctx: RoleContext) -> str | None:
+        return self._first("pin_replica", checks.reason, ctx)
+
+    def update_in_place(self, ctx: RoleContext) -> float | None:
+        return self._first("update_in_place", checks.time_limit, ctx)
+
+    def role_replicas(
+        self, totals: Mapping[str, int], ctx: Context, bounded: Callable[[Mapping[str, int]], dict[str, int]]
+    ) -> tuple[dict[str, int], list[HookError]]:
+        """The answers by role. Each plugin sees those before it, as `bounded` leaves them."""
+        answers, errors, check = dict[str, int](), [], partial(checks.role_counts, roles=totals)
+        for instance in self.implementing("role_replicas"):
+            try:
+                answers = bounded(
+                    answers | instance.call("role_replicas", check, totals={**totals, **answers}, ctx=ctx)
+                )
+            except HookError as error:
+                errors.append(error)
+        return answers, errors
+
+    def pace_roles(self, ctx: ServingContext) -> Answers[Pace]:
+        return self._collect("pace_roles", ctx, lambda _, result: checks.pace(result, ctx.roles))
 
     def revision_hash(self, data: bytes) -> str | None:
         label: str | None = self._hooks.revision_hash(data=data)
@@ -290,6 +273,12 @@ class Chain:
         return self._collect(
             hook, ctx, lambda instance, result: checks.companions(result, instance.installed, namespace)
         )
+
+    def _first(self, hook: str, check: Callable[[Any], _T | None], ctx: RoleContext, **arguments: Any) -> _T | None:
+        entry = ctx.is_entry if isinstance(ctx, PodContext) else None
+        in_scope = (each for each in self.implementing(hook) if each.scope.covers(ctx.role_name, entry=entry))
+        answers = (instance.call(hook, check, ctx=ctx, **arguments) for instance in in_scope)
+        return next((answer for answer in answers if answer is not None), None)
 
     def _collect(self, hook: str, ctx: Context, check: Callable[[PluginInstance, Any], list[_T]]) -> Answers[_T]:
         answers: Answers[_T] = Answers([], [])
@@ -364,7 +353,14 @@ class Chain:
             instance.installed.hooks["on_pod_create"].is_wrapper for instance in self.implementing("on_pod_create")
         )
 
-    def _prepare_podgroup_strategy(self, instance: PluginInstance, pods: Sequence[Pod], ctx: GroupContext) -> Prepared:
+    def _prepare_podgroup_strategy(
+        self,
+        instance: PluginInstance,
+        pods: Sequence[Pod],
+        ctx: GroupContext,
+        added: Collection[str],
+        held: Sequence[Pod],
+    ) -> Prepared:
         def check(result: object) -> Gang | None:
             gang = checks.gang(result)
             # A wrapper that passes an answer on is not its author.
@@ -375,7 +371,8 @@ class Chain:
             )
 
         scoped = _in_scope(instance, pods)
-        return ({"pods": clone(scoped), "ctx": ctx}, check) if scoped or not instance.scope.roles else None
+        arguments = {"pods": clone(scoped), "ctx": ctx, "added": added, "held": clone(_in_scope(instance, held))}
+        return (arguments, check) if scoped or arguments["held"] or not instance.scope.roles else None
 
     def _prepare_deletion_cost(self, instance: PluginInstance, pods: Sequence[Pod], ctx: GroupContext) -> Prepared:
         scoped = _in_scope(instance, pods)

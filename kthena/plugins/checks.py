@@ -12,8 +12,10 @@ from kthena.api.problems import Problem, UserError, suggest
 from kthena.k8s.kinds import POD, Kind
 from kthena.k8s.objects import Object, canonical, clone, without_nulls
 from kthena.plugins.contexts import Context, GroupState, ServingContext
+from kthena.plugins.lifetimes import retained_until
 from kthena.plugins.registry import Installed
 from kthena.plugins.results import Condition, Gang, Pod, PodMetadata
+from kthena.plugins.roles import Pace
 from kthena.plugins.routing import Drain, Picker, Route
 from kthena.plugins.steering import Check, Request, Rollout, Step
 
@@ -28,6 +30,7 @@ _OWN_CONDITIONS = frozenset(
     }
 )
 _MAX_STATE_BYTES = 16 * 1024
+_YEAR = 365 * 24 * 3600
 _IDENTITY = ("apiVersion", "kind", "name", "namespace", "ownerReferences", *IDENTITY_LABELS)
 
 
@@ -126,7 +129,13 @@ def companions(value: object, installed: Installed, namespace: str) -> list[Decl
             )
         for key in ("labels", "annotations"):
             text_map(metadata.get(key, {}), f"{what} metadata.{key}")
-        declared.append(Declared(kind, body, installed.name, kind in installed.declarations.replaceable))
+        is_retained = retained_until(body) is not None
+        if is_retained and not kind.namespaced:
+            raise ContractError(f"retained the cluster-scoped {what}; only an object in the namespace can be retained")
+        if not installed.declarations.brings(kind):
+            body.pop("status", None)
+        replaceable = kind in installed.declarations.replaceable and not is_retained
+        declared.append(Declared(kind, body, installed.name, replaceable))
     return declared
 
 
@@ -184,6 +193,38 @@ def seconds(value: object) -> float:
     return value
 
 
+def time_limit(value: object) -> float | None:
+    return None if value is None else min(seconds(value), _YEAR)
+
+
+def reason(value: object) -> str | None:
+    if not isinstance(value, str | None):
+        raise _wrong(value, "a str or None")
+    return value or None
+
+
+def role_counts(value: object, roles: Collection[str]) -> dict[str, int]:
+    if not isinstance(value, Mapping | None):
+        raise _wrong(value, "a mapping from roles to counts")
+    for role, count in (value or {}).items():
+        if role not in roles:
+            raise ContractError(f"gave a count for {role!r}, which names no role" + suggest(str(role), roles))
+        if type(count) is not int or count < 0:
+            raise ContractError(f"gave the count {count!r} for {role!r}; counts are whole numbers from 0")
+    return dict(value or {})
+
+
+def pace(value: object, roles: Collection[str]) -> list[Pace]:
+    if value is None:
+        return []
+    if not isinstance(value, Pace):
+        raise _wrong(value, "a Pace or None")
+    if (groups := value.max_unavailable_groups) is not None and (type(groups) is not int or groups < 0):
+        raise ContractError(f"gave {groups!r} groups, which is not a whole number from 0")
+    text_map(value.waiting, "waits")
+    return [replace(value, most_updated=role_counts(value.most_updated, roles))]
+
+
 def _check_port(port: object) -> None:
     if type(port) is not int or not 0 < port < 2**16:
         raise ContractError(f"gave the port {port!r}; ports are whole numbers from 1 to 65535")
@@ -208,6 +249,8 @@ def step(value: object, rollout: Rollout, groups: Sequence[GroupState]) -> Step 
         raise _wrong(value, "a Step or None")
     if not (isinstance(value.counts, Mapping | None) and isinstance(value.check, str | None)):
         raise ContractError("gave counts that are not a mapping, or a check that is not a str")
+    if value.making_room_for not in (None, *rollout.revisions):
+        raise ContractError(f"makes room for {value.making_room_for!r}, which is not a revision that can be rendered")
     for revision, count in (value.counts or {}).items():
         if not isinstance(revision, str) or type(count) is not int or count < 0:
             raise ContractError(f"gave the count {count!r} for {revision!r}; counts are whole numbers from 0")

@@ -2,12 +2,16 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 from kthena.api.models import ModelServing, PluginScope, Role
 from kthena.plugins.base import Plugin
 from kthena.plugins.cluster import Cluster
+from kthena.plugins.roles import RoleState
 from kthena.plugins.routing import Picker, Route
+
+_P = TypeVar("_P", bound=Plugin)
 
 
 class Peers(Mapping[str, Plugin]):
@@ -19,6 +23,9 @@ class Peers(Mapping[str, Plugin]):
     @abstractmethod
     def picker(self, ctx: "Context") -> Picker | None: ...
 
+    @abstractmethod
+    def entries(self) -> tuple[tuple[Plugin, PluginScope], ...]: ...
+
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
@@ -29,6 +36,11 @@ class Context:
     """The plugins in the chain, by name. Of a name that is listed twice, the first."""
     scope: PluginScope
     """The scope that this plugin is listed with."""
+
+    def entries(self, plugin: type[_P]) -> tuple[tuple[_P, PluginScope], ...]:
+        """Each different entry of that class in the chain, with its scope. There are none in `expand_chain`."""
+        entries = self.plugins.entries() if isinstance(self.plugins, Peers) else ()
+        return tuple((each, scope) for each, scope in entries if isinstance(each, plugin))
 
     def routes(self) -> tuple[Route, ...]:
         """The answers to `describe_route`, in chain order. There are none in `expand_chain`."""
@@ -83,6 +95,8 @@ class ServingContext(Context):
     """A plugin in the chain steers rollouts, so routes should weigh traffic by revision."""
     stopped: bool
     """The ModelServing has the stop annotation."""
+    roles: Mapping[str, RoleState] = field(default_factory=dict)
+    """For each role in the spec."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
-from kthena.k8s.kinds import Kind
+from kthena.k8s.kinds import CRD, Kind
+from kthena.k8s.objects import Object
 from kthena.plugins.base import Plugin
 
 
@@ -17,10 +18,14 @@ class Declarations(NamedTuple):
 
     derived: tuple[Kind, ...] = ()
     replaceable: tuple[Kind, ...] = ()
+    crds: tuple[Object, ...] = ()
     listed_once: bool | str = False
     takes_no_scope: bool | str = False
     takes_no_roles: bool | str = False
     takes_no_target: bool | str = False
+
+    def brings(self, kind: Kind) -> bool:
+        return any(each["metadata"]["name"] == kind.resource for each in self.crds)
 
 
 @cache
@@ -38,8 +43,17 @@ def _written(plugin: type[Plugin]) -> Iterator[tuple[str, Any, str | None]]:
     """Each name that the class uses, its value, and what that should be if it is no declaration."""
     for name, default in Declarations()._asdict().items():
         value = None if name in plugin.model_fields else inspect.getattr_static(plugin, name, default)
-        if isinstance(default, tuple):
+        if name == "crds":
+            fits = isinstance(value, tuple) and all(_defines(item, plugin.writes) for item in value)
+            yield name, value, None if fits else "a class-level tuple of CRDs, as dicts, of kinds in writes"
+        elif isinstance(default, tuple):
             fits = isinstance(value, tuple) and all(isinstance(item, Kind) for item in value)
             yield name, value, None if fits else "a class-level tuple of kthena.Kind"
         else:
             yield name, value, None if isinstance(value, bool | str) else "a class-level bool or str"
+
+
+def _defines(item: object, kinds: tuple[Kind, ...]) -> bool:
+    if not (isinstance(item, dict) and item.get("kind") == CRD.kind and isinstance(item.get("metadata"), dict)):
+        return False
+    return item["metadata"].get("name") in [kind.resource for kind in kinds]

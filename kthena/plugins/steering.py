@@ -53,6 +53,9 @@ class Step:
     Groups are added at once, so wait for those that are leaving if they hold what the new ones need. `None` leaves
     scaling and rolling to the core.
     """
+    making_room_for: str | None = None
+    """The revision that is to take the place of the groups which these counts remove. Where `update_in_place` allows
+    it, such a group is not removed, and counts for that revision once its images are changed."""
     drain_seconds: float | None = None
     """Takes the place of the routes' `Drain.seconds`, if set."""
     max_unavailable: int = 0

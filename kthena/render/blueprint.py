@@ -19,7 +19,7 @@ from kthena.revisions.equality import role_hash
 from kthena.revisions.stored import Revision
 
 _NO_SCOPE = PluginScope()
-_OWN_ANNOTATIONS = (names.READY_HOOKS_REQUIRED, names.READY_HOOKS_DONE, names.RESTARTED_AT)
+_OWN_ANNOTATIONS = (names.READY_HOOKS_REQUIRED, names.READY_HOOKS_DONE, names.RESTARTED_AT, names.UPDATED_IN_PLACE)
 
 
 def owner_reference(serving: ModelServing, *, blocking: bool = True) -> Object:
@@ -43,7 +43,7 @@ class Blueprint:
         self.label = revision.label
         self.data = revision.data
         self.chain = chain
-        self._revision = revision
+        self._role_hashes = {role: value for role, value in revision.role_hashes.items() if value}
         self._live = live
         self._counts = counts
         self._templates: dict[tuple[str, bool], bytes] = {}
@@ -120,13 +120,17 @@ class Blueprint:
             self._sizes[role, entry] = len(pack(self.pod(self.pod_context(cluster, 0, role, 0, int(not entry)))))
         return self._sizes[role, entry]
 
+    def revision_labels(self, role: str) -> dict[str, str]:
+        if role not in self._role_hashes:
+            self._role_hashes[role] = role_hash(self.data, role)
+        return {Label.REVISION: self.label, Label.ROLE_TEMPLATE_HASH: self._role_hashes[role]}
+
     def _template(self, role: str, entry: bool) -> bytes:
         if (role, entry) not in self._templates:
             shape = self.data.roles[role]
             template = shape.entry_template if entry else shape.worker_template or shape.entry_template
             labels = {key: value for key, value in template.metadata.labels.items() if key not in IDENTITY_LABELS}
-            labels[Label.REVISION] = self.label
-            labels[Label.ROLE_TEMPLATE_HASH] = self._revision.role_hashes.get(role) or role_hash(self.data, role)
+            labels |= self.revision_labels(role)
             metadata = {
                 "name": "",
                 "namespace": self._live.namespace,

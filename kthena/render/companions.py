@@ -12,8 +12,9 @@ from kthena.api import names
 from kthena.api.models import ModelServing
 from kthena.k8s.kinds import Kind
 from kthena.k8s.merge import fields_of, three_way
-from kthena.k8s.objects import Object, canonical, digest, pack
+from kthena.k8s.objects import Object, canonical, controller_of, digest, pack
 from kthena.plugins.checks import Declared
+from kthena.plugins.lifetimes import retained_until
 from kthena.render.blueprint import owner_reference
 
 Key = tuple[Kind, str]
@@ -29,6 +30,7 @@ class Companion:
     digest: str
     plugin: str
     replaceable: bool
+    retained: bool = False
 
     @property
     def key(self) -> Key:
@@ -49,24 +51,33 @@ def own(declared: Declared, serving: ModelServing, labels: dict[str, str], *, bl
         "labels": {key: value for key, value in written.get("labels", {}).items() if key not in unit_keys} | labels,
         "annotations": written.get("annotations", {}),
     }
-    body = {key: value for key, value in declared.body.items() if key != "status"} | {"metadata": metadata}
+    body, until = declared.body | {"metadata": metadata}, retained_until(declared.body)
+    if until is not None:
+        metadata["labels"] |= {names.OWNER_UID: serving.metadata.uid}
     if declared.kind.resource == "secrets" and isinstance(body.get("stringData"), dict):
         # The server stores `stringData` as `data`, so compare it in that form.
         encoded = {key: b64encode(str(text).encode()).decode() for key, text in body.pop("stringData").items()}
         body["data"] = body.get("data", {}) | encoded
-    metadata["annotations"] = metadata["annotations"] | {names.APPLIED_FIELDS: canonical(fields_of(body)).decode()}
+    applied = fields_of(body if until is None else _without_spec(body))
+    metadata["annotations"] = metadata["annotations"] | {names.APPLIED_FIELDS: canonical(applied).decode()}
     if declared.kind.namespaced:
-        metadata |= {"namespace": serving.namespace, "ownerReferences": [owner_reference(serving, blocking=blocking)]}
+        metadata["namespace"] = serving.namespace
+        if until is None or "Deleted" in until:
+            metadata["ownerReferences"] = [owner_reference(serving, blocking=blocking)]
     else:
         metadata["labels"] |= {names.OWNER_UID: serving.metadata.uid, names.OWNER_NAMESPACE: serving.namespace}
-    return Companion(declared.kind, metadata["name"], pack(body), digest(body), declared.plugin, declared.replaceable)
+    name, retained = metadata["name"], until is not None
+    return Companion(declared.kind, name, pack(body), digest(body), declared.plugin, declared.replaceable, retained)
+
+
+def _without_spec(body: Object) -> Object:
+    return {key: value for key, value in body.items() if key != "spec"}
 
 
 def merged(companion: Companion, live: Object) -> Object:
     """The live object with our fields as we want them. It equals `live` when there is nothing to repair."""
-    wanted = companion.body
-    # Leave the live owner references alone: ours is among them, and others may have added theirs.
-    wanted["metadata"].pop("ownerReferences", None)
+    wanted = _without_spec(companion.body) if companion.retained else companion.body
+    live = _with_controller(live, wanted["metadata"].pop("ownerReferences", [])) if companion.kind.namespaced else live
     try:
         applied = orjson.loads(live["metadata"].get("annotations", {}).get(names.APPLIED_FIELDS, ""))
     except orjson.JSONDecodeError:
@@ -74,7 +85,18 @@ def merged(companion: Companion, live: Object) -> Object:
         # except in a built-in kind, where the server may have allocated them, as it does a Service's addresses.
         payload = {key: value for key, value in live.items() if key not in ("metadata", "status")}
         applied = fields_of(payload) if _is_custom(companion.kind) else {}
+    if companion.retained and isinstance(applied, dict):
+        applied = _without_spec(applied)
     return three_way(live, wanted, applied)
+
+
+def _with_controller(live: Object, ours: list[Object]) -> Object:
+    """Adds or removes our owner reference when a lifetime has changed. Others may have added theirs."""
+    if bool(ours) == bool(controller_of(live)):
+        return live
+    metadata = dict(live["metadata"])
+    others = [each for each in metadata.pop("ownerReferences", ()) if not each.get("controller")]
+    return live | {"metadata": metadata | ({"ownerReferences": others + ours} if others or ours else {})}
 
 
 def _is_custom(kind: Kind) -> bool:

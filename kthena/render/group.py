@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from kthena.plugins.chain import Answers
-from kthena.plugins.checks import Declared
+from kthena.api import names
 from kthena.plugins.cluster import Cluster
-from kthena.plugins.contexts import GroupContext
+from kthena.plugins.contexts import GroupContext, RoleContext
 from kthena.plugins.instance import HookError
 from kthena.plugins.results import Pod
 from kthena.render.blueprint import Blueprint, unit_labels
@@ -23,6 +22,9 @@ class Slot(NamedTuple):
     """What its pods are made from."""
     companions_from: Blueprint
     """The newest revision that makes the same pods."""
+    added: bool = False
+    held: frozenset[int] = frozenset()
+    """The worker indexes of the pods that are not to be made yet."""
 
 
 @dataclass
@@ -49,12 +51,10 @@ def render_group(
     except HookError as error:
         pods = {}
         objects.errors.append(error)
-    objects.of_group = _owned(blueprint.chain.group_companions(ctx), ctx, objects)
+    objects.of_group = unit_companions(blueprint, ctx, objects)
     for slot in slots:
         role_ctx = slot.companions_from.role_context(cluster, index, slot.role, slot.ordinal)
-        objects.of_replica[slot.role, slot.ordinal] = _owned(
-            slot.companions_from.chain.role_companions(role_ctx), role_ctx, objects
-        )
+        objects.of_replica[slot.role, slot.ordinal] = unit_companions(slot.companions_from, role_ctx, objects)
     return pods, objects
 
 
@@ -62,20 +62,21 @@ def _pods_and_gang(
     ctx: GroupContext, blueprint: Blueprint, slots: Sequence[Slot], objects: GroupObjects
 ) -> dict[str, Pod]:
     by_source: dict[Blueprint, list[Pod]] = {}
-    everyone = []
+    everyone, held = list[Pod](), list[Pod]()
+    added = frozenset(names.role_id(slot.role, slot.ordinal) for slot in slots if slot.added)
     for slot in slots:
         for worker in range(slot.blueprint.roles[slot.role].worker_replicas + 1):
             pod = slot.blueprint.pod(
                 slot.blueprint.pod_context(ctx.cluster, ctx.group_index, slot.role, slot.ordinal, worker)
             )
-            everyone.append(pod)
+            (held if worker in slot.held else everyone).append(pod)
             by_source.setdefault(slot.companions_from, []).append(pod)
     # In a role rollout each revision's strategy sees the whole group, and marks only its own pods.
     # Where two declare the same object, the group's own revision, which goes last, wins.
     gangs = []
     for source in sorted(by_source or [blueprint], key=lambda source: source is blueprint):
         source_ctx = _spanning(source.group_context(ctx.cluster, ctx.group_index), slots)
-        if gang := source.chain.podgroup_strategy(everyone, source_ctx):
+        if gang := source.chain.podgroup_strategy(everyone, source_ctx, added, held):
             gangs.append((gang, by_source.get(source, [])))
     for gang, members in gangs:
         for declared in gang.objects:
@@ -99,6 +100,9 @@ def _spanning(ctx: GroupContext, slots: Sequence[Slot]) -> GroupContext:
     return replace(ctx, model_serving=serving)
 
 
-def _owned(answers: Answers[Declared], ctx: GroupContext, objects: GroupObjects) -> list[Companion]:
+def unit_companions(blueprint: Blueprint, ctx: GroupContext, objects: GroupObjects) -> list[Companion]:
+    """Of a group, or of a role replica. Failures are added to `objects`."""
+    chain = blueprint.chain
+    answers = chain.role_companions(ctx) if isinstance(ctx, RoleContext) else chain.group_companions(ctx)
     objects.errors += answers.errors
     return [own(each, ctx.model_serving, unit_labels(ctx)) for each in answers.values]

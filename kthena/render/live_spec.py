@@ -1,10 +1,10 @@
 """The live spec, read and checked: the one verdict that the controller and the offline commands share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from math import ceil
 
-from kthena.api.models import ModelServing, PluginScope
+from kthena.api.models import ModelServing, ModelServingSpec, PluginScope
 from kthena.api.parsing import parse, without_roles
 from kthena.api.problems import Problem
 from kthena.api.validation import validate
@@ -36,6 +36,18 @@ class LiveSpec:
     hook_errors: list[HookError] = field(default_factory=list)
     pod_weight: int = 1
     """How many ordinary pods its largest one counts as, where work is bounded by a number of pods."""
+    replica_bytes: dict[str, int] = field(default_factory=dict)
+    """For each role, the size of one replica's pods."""
+
+    def allows(self, counts: Mapping[str, int]) -> bool:
+        """Whether it would still meet the core's rules and limits if these roles had so many replicas."""
+        spec = self.serving.spec
+        roles = [
+            each.model_copy(update={"replicas": counts.get(each.name, each.replicas)}) for each in spec.template.roles
+        ]
+        spec = spec.model_copy(update={"template": spec.template.model_copy(update={"roles": roles})})
+        serving = self.serving.model_copy(update={"spec": spec})
+        return not (validate(serving, admitting=False) or any(_size_problems(spec, self.replica_bytes)))
 
     def context(self, cluster: Cluster) -> Context:
         return Context(model_serving=self.serving, cluster=cluster, plugins=self.chain.plugins, scope=PluginScope())
@@ -86,7 +98,6 @@ def _try_pods(live: LiveSpec, data: RevisionData, cluster: Cluster) -> None:
     """Shapes one pod from each template, so that a plugin's objection comes before any rollout."""
     counts = {role.name: role.replicas for role in data.roles.values()}
     blueprint = Blueprint(Revision("trial", 0, data), live.chain, live.serving, counts)
-    group_bytes = 0
     for index, role in enumerate(data.roles.values()):
         for worker, key in enumerate(("entryTemplate", "workerTemplate")[: role.worker_replicas + 1]):
             try:
@@ -94,12 +105,15 @@ def _try_pods(live: LiveSpec, data: RevisionData, cluster: Cluster) -> None:
             except HookError as error:
                 _blame(live, f"spec.template.roles[{index}].{key}", error)
             else:
-                group_bytes += size * max(1, role.replicas) * (role.worker_replicas if worker else 1)
+                pods = role.worker_replicas if worker else 1
+                live.replica_bytes[role.name] = live.replica_bytes.get(role.name, 0) + size * pods
                 live.pod_weight = max(live.pod_weight, 1 + size // _ORDINARY_POD_BYTES)
-    live.problems += _size_problems(group_bytes / 2**20, live.serving.spec.replicas)
+    live.problems += _size_problems(live.serving.spec, live.replica_bytes)
 
 
-def _size_problems(group_mib: float, groups: int) -> Iterator[Problem]:
+def _size_problems(spec: ModelServingSpec, replica_bytes: Mapping[str, int]) -> Iterator[Problem]:
+    group_bytes = sum(replica_bytes.get(role.name, 0) * max(1, role.replicas) for role in spec.template.roles)
+    group_mib, groups = group_bytes / 2**20, spec.replicas
     advice = "move large text from the templates to a ConfigMap"
     if group_mib > MAX_GROUP_MIB:
         message = f"one group's pods come to {ceil(group_mib):,} MiB of JSON; the limit is {MAX_GROUP_MIB}"

@@ -109,9 +109,9 @@ def _settle(fields: Object, type_name: str, host_network: bool) -> Object:
                     each for each in env if not (isinstance(each, dict) and each.get("name") in _INJECTED_ENV)
                 ]
             _drop_implied_requests(fields.get("resources"))
-            return {"imagePullPolicy": _pull_policy(fields.get("image"))}
+            return {"imagePullPolicy": default_pull_policy(fields.get("image"))}
         case "V1ImageVolumeSource":
-            return {"pullPolicy": _pull_policy(fields.get("reference"))}
+            return {"pullPolicy": default_pull_policy(fields.get("reference"))}
         case "V1ContainerPort" if host_network:
             return {"hostPort": fields.get("containerPort")}
         case "V1ResourceFieldSelector":
@@ -145,7 +145,7 @@ def _is_absent(key: str, item: Any, type_name: str, defaults: Object) -> bool:
     return key not in _EMPTY_TEXT_COUNTS if item == "" else key in _ZERO_IS_ABSENT
 
 
-def _pull_policy(image: object) -> str:
+def default_pull_policy(image: object) -> str:
     reference, _, pinned = str(image or "").partition("@")
     tag = reference.rpartition("/")[2].partition(":")[2]
     return "Always" if tag == "latest" or not (tag or pinned) else "IfNotPresent"

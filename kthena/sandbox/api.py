@@ -1,18 +1,20 @@
 """A blocking client for the sandbox's API server, for tests and demos."""
 
 import asyncio
+import logging
 import threading
 import time
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kthena.client.client import Client
+from kthena.client.client import ApiError, Client
 from kthena.client.credentials import Credentials
 from kthena.k8s.kinds import Kind
 from kthena.k8s.objects import Object
 
+log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
 
@@ -96,3 +98,16 @@ def wait_for(
             raise TimeoutError(f"waited {timeout:g} s for {what}")
         time.sleep(every)
     return result
+
+
+async def insist(request: Callable[[], Awaitable[object]]) -> None:
+    """Repeats a request until the API server has given its last word on it."""
+    while True:
+        try:
+            await request()
+            return
+        except ApiError as error:
+            if not error.outcome_unknown and error.status not in (403, 429):
+                log.debug("the sandbox gives up on a request: %s", error)
+                return
+            await asyncio.sleep(0.5)

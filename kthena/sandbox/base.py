@@ -22,6 +22,7 @@ from kthena.sandbox.api import Api, wait_for
 from kthena.sandbox.control_plane import CONTROLLER_USER, ControlPlane
 from kthena.sandbox.processes import Process, kthena_command
 from kthena.sandbox.stub_crds import stand_in_crds
+from kthena.sandbox.volumes import provision
 
 
 class BaseSandbox(ABC):
@@ -55,6 +56,7 @@ class BaseSandbox(ABC):
             cleanup.callback(self.stop_controller, kill=True)
             self.install_crds([crd()])
             self.admit(self._registry)
+            self.api.spawn(provision(self.api.client, self.folder / "volumes"))
             self._start_nodes()
             self._cleanup = cleanup.pop_all()
         return self
@@ -63,9 +65,10 @@ class BaseSandbox(ABC):
         self._cleanup.close()
 
     def admit(self, registry: Registry) -> None:
-        """Gives the controller the rights that these plugins need, and stand-ins for the kinds that are missing."""
+        """Gives the controller the rights and CRDs that these plugins need, and stand-ins for other missing kinds."""
         plugins = [installed.plugin for installed in registry.all() if installed.plugin]
         kinds = {kind for plugin in plugins for kind in (*plugin.reads, *plugin.writes) if "." in kind.group}
+        self.install_crds(Install(registry).plugin_crds())
         self._stand_in_for(kinds)
         self.api.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": DEFAULT_NAMESPACE}})
         for each in Install(registry).access():

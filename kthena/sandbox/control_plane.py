@@ -25,7 +25,10 @@ _ETCD = "unix://etcd:2379"
 # Nothing would give pods their accounts' tokens, or take a taint off a node.
 WITHOUT_KUBELETS = "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition"
 # The node lifecycle controller, for one, would find every simulated node dead.
-_NEED_NO_KUBELET = "--controllers=garbagecollector,podgc,namespace,resourcequota,disruption"
+_NEED_NO_KUBELET = (
+    "--controllers=garbagecollector,podgc,namespace,resourcequota,disruption,"
+    "persistentvolume-binder,pvc-protection,pv-protection"
+)
 _UNLIMITED = ("--kube-api-qps=2000", "--kube-api-burst=4000")
 
 

@@ -2,17 +2,18 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from kthena.client.client import ApiError, Client
+from kthena.client.client import Client
 from kthena.client.informer import Informer
 from kthena.client.store import Store
 from kthena.k8s.kinds import POD, Kind
 from kthena.k8s.objects import Object, find_condition
-from kthena.sandbox.pod_status import creating_status, exited_status, started_status, stopped_status
+from kthena.sandbox.api import insist
+from kthena.sandbox.pod_status import creating_status, exited_status, has_new_image, started_status, stopped_status
 from kthena.state.objects import ObjectView, view_object
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ GPU = "nvidia.com/gpu"
 # On a pod: `manual` leaves its status to you, `stuck` never finishes its termination, `crash` keeps it crashed.
 BEHAVIOUR = "sandbox.kthena.io/behaviour"
 
-_Action = Literal["start", "crash", "restart", "stop"]
+_Action = Literal["start", "crash", "restart", "update", "stop"]
 
 
 def node(name: str, gpus: int = 8, labels: dict[str, str] | None = None) -> Object:
@@ -58,7 +59,8 @@ class Kubelets:
                 if new is None:
                     return
                 action = _due(new.body, last.get(new.uid))
-                if action is not None and action != last.get(new.uid):
+                # Images may change again before the first change is reported, and acting twice does no harm.
+                if action is not None and (action != last.get(new.uid) or action == "update"):
                     last[new.uid] = action
                     tasks.create_task(self._act(new, action))
 
@@ -71,7 +73,7 @@ class Kubelets:
         elif action == "stop":
             await asyncio.sleep(self.stop_seconds)
             await self._report(pod, stopped_status)
-            await _insist(partial(self.client.delete, POD, pod.namespace, pod.name, pod.uid, gracePeriodSeconds=0))
+            await insist(partial(self.client.delete, POD, pod.namespace, pod.name, pod.uid, gracePeriodSeconds=0))
         else:
             if action == "start" and self.start_seconds:
                 await self._report(pod, creating_status)
@@ -87,7 +89,7 @@ class Kubelets:
                 # A test may have written any status, and one pod must not stop every node.
                 log.exception("pod %s/%s: cannot go on from its status", pod.namespace, pod.name)
                 return
-            await _insist(partial(self.client.patch, POD, pod.namespace, pod.name, patch, "status"))
+            await insist(partial(self.client.patch, POD, pod.namespace, pod.name, patch, "status"))
 
 
 def _due(pod: Object, last: _Action | None) -> _Action | None:
@@ -100,21 +102,11 @@ def _due(pod: Object, last: _Action | None) -> _Action | None:
         return "start"
     if "crash" in behaviour:
         return "crash" if pod["status"]["phase"] == "Running" else None
+    if has_new_image(pod):
+        return "update"
     # Only after our own crash. One from `Sandbox.crash` lasts until its test says otherwise.
     return "restart" if last == "crash" else None
 
 
 def _has_finished(pod: Object) -> bool:
     return pod["status"].get("phase") in ("Succeeded", "Failed")
-
-
-async def _insist(request: Callable[[], Awaitable[object]]) -> None:
-    while True:
-        try:
-            await request()
-            return
-        except ApiError as error:
-            if not error.outcome_unknown and error.status not in (403, 429):
-                log.debug("a simulated node gives up: %s", error)
-                return
-            await asyncio.sleep(0.5)

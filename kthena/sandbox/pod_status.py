@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from kthena.k8s.objects import Object, find_condition
-from kthena.k8s.pods import is_restarted, is_sidecar
+from kthena.k8s.pods import is_restarted, is_sidecar, long_running
 from kthena.k8s.times import format_time
 
 # A container whose image has one of these in its name misbehaves.
@@ -58,6 +58,12 @@ def crashed_status(pod: Object, exit_code: int, reason: str, message: str) -> Ob
     return _status(pod, statuses)
 
 
+def has_new_image(pod: Object) -> bool:
+    """Whether a container's image was changed in place, and the status has yet to show it."""
+    statuses = _containers(pod)
+    return any(statuses[each["name"]]["image"] != each["image"] for each in long_running(pod))
+
+
 def _with_first_running(pod: Object) -> dict[str, Object]:
     statuses = _containers(pod)
     is_running = "running" in statuses[pod["spec"]["containers"][0]["name"]]["state"]
@@ -83,7 +89,13 @@ def _start(pod: Object, is_ready: Callable[[str], bool], is_missing: Callable[[s
     statuses, init = _containers(pod), pod["spec"].get("initContainers", ())
     for each in (*init, *pod["spec"]["containers"]):
         status = statuses[each["name"]]
+        if status["image"] != each["image"] and each in long_running(pod):
+            status["image"] = each["image"]
+            if "running" in status["state"]:
+                _exit(status, 0, "Completed")
         if is_missing(each["image"]):
+            if "terminated" in status["state"]:
+                status["lastState"] = status["state"]
             status["state"] = {"waiting": {"reason": "ImagePullBackOff"}}
             if each in init:
                 break

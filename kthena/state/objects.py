@@ -12,6 +12,7 @@ from kthena.k8s.kinds import Kind
 from kthena.k8s.nesting import pack_cut
 from kthena.k8s.objects import Object, controller_of
 from kthena.k8s.times import parse_time
+from kthena.plugins.lifetimes import retained_until
 from kthena.state.pods import PodView
 
 
@@ -31,6 +32,7 @@ class ObjectView:
     deadline: float | None
     mislabelled: bool
     """Its name label is not its owner's name."""
+    retained_until: frozenset[str] | None
     packed: bytes
 
     @property
@@ -53,7 +55,8 @@ def view_object(obj: Object) -> ObjectView:
     )
     # Anyone may edit the label, so it only stands in for an owner reference.
     serving_name = sys.intern(owner["name"] if owner.get("kind") == names.MODEL_SERVING.kind else labelled)
-    owner_uid = owner.get("uid") if namespace else labels.get(names.OWNER_UID)
+    until = retained_until(obj)
+    owner_uid = owner.get("uid") if namespace and (owner or until is None) else labels.get(names.OWNER_UID)
     return ObjectView(
         name=metadata["name"],
         namespace=namespace,
@@ -66,6 +69,7 @@ def view_object(obj: Object) -> ObjectView:
         role_id=labels.get(Label.ROLE_ID),
         deadline=parse_time(metadata.get("deletionTimestamp")),
         mislabelled=labelled != serving_name,
+        retained_until=until,
         packed=pack_cut(obj),
     )
 

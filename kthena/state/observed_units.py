@@ -61,6 +61,8 @@ def observe_group(
         if key in recorded and recorded[key].revision in numbers:
             # A label that names no revision was edited, and is put back rather than believed.
             labels = [label for label in labels if label in numbers]
+        if key in recorded and (in_place := recorded[key].in_place) and in_place[0] in labels:
+            continue
         if key not in recorded or (labels and recorded[key].revision not in labels):
             corrected[key] = ReplicaRecord(key[0], labels[0] if labels else "")
     # Someone else made these pods while we were away, or the record was restored from an earlier time.

@@ -10,8 +10,9 @@ import orjson
 from kthena.api import names
 from kthena.api.names import Label
 from kthena.k8s.objects import Object, controller_of, find_condition
-from kthena.k8s.pods import is_restarted, is_sidecar
+from kthena.k8s.pods import container_statuses, is_restarted, is_sidecar
 from kthena.k8s.times import parse_time
+from kthena.state.in_place import ImageUpdate
 
 # The kubelet can report that a container is down a moment after it has started it again.
 RESTART_REPORT_SECONDS = 5
@@ -46,6 +47,9 @@ class PodView:
     created: float
     deadline: float | None
     """When it should be gone. Set once it is terminating."""
+    update_deadline: float | None
+    """Set until its containers have started on the images that were changed in place. Meanwhile it is not ready."""
+    running: bool
     ready: bool
     ready_changed: float
     finished: bool
@@ -64,6 +68,7 @@ class PodView:
     """The revision in its serving labels."""
     takes_requests: bool
     """It is an entry pod, or a worker that is labelled as answering requests too."""
+    sampled: bool
     node: str
     ip: str
     restart_stamp: float
@@ -95,9 +100,11 @@ def view_pod(pod: Object) -> PodView:
     serving_name = sys.intern(owner.get("name") or labels.get(Label.NAME, ""))
     readiness = find_condition(pod, "Ready") or {}
     deadline = parse_time(metadata.get("deletionTimestamp"))
-    ready = status.get("phase") == "Running" and readiness.get("status") == "True" and deadline is None
+    statuses, update = container_statuses(pod), ImageUpdate.of(pod)
+    update_deadline = update.deadline if update and any(map(update.awaits, statuses)) else None
+    is_running = status.get("phase") == "Running" and deadline is None
+    ready = is_running and readiness.get("status") == "True" and update_deadline is None
     ready_changed = parse_time(readiness.get("lastTransitionTime")) or 0.0
-    statuses = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
     unwell = [] if ready else _unwell(pod)
     running = [each for each in unwell if "running" in each.get("state", {})]
     disruption = find_condition(pod, "DisruptionTarget") or {}
@@ -115,6 +122,8 @@ def view_pod(pod: Object) -> PodView:
         revision=sys.intern(labels[Label.REVISION]) if Label.REVISION in labels else None,
         created=parse_time(metadata.get("creationTimestamp")) or 0.0,
         deadline=deadline,
+        update_deadline=update_deadline,
+        running=is_running,
         ready=ready,
         ready_changed=ready_changed,
         finished=status.get("phase") in ("Failed", "Succeeded"),
@@ -131,6 +140,7 @@ def view_pod(pod: Object) -> PodView:
         if has_serving_label
         else None,
         takes_requests=bool(place and place[3] == 0) or labels.get(Label.TAKES_REQUESTS) == "true",
+        sampled=names.SAMPLE in labels,
         node=sys.intern(pod.get("spec", {}).get("nodeName", "")),
         ip=status.get("podIP", ""),
         restart_stamp=parse_time(annotations.get(names.RESTARTED_AT)) or 0.0,
@@ -147,8 +157,10 @@ def _hook_keys(annotation: str | None) -> frozenset[str]:
 
 def _unwell(pod: Object) -> list[Object]:
     """The containers that have exited or restarted and are not ready again. One that has done its work is well."""
-    status, unwell = pod.get("status") or {}, []
-    for each in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+    update, unwell = ImageUpdate.of(pod), []
+    for each in container_statuses(pod):
+        if update and update.explains(each):
+            continue
         exit_code = each.get("state", {}).get("terminated", {}).get("exitCode")
         has_exited = each.get("restartCount") or exit_code is not None or each.get("lastState")
         # A server that its liveness probe has killed often exits with 0 too, but is then started again.

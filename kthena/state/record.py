@@ -55,8 +55,15 @@ class ReplicaRecord(NamedTuple):
     """All its pods have existed at once, so a missing one was lost and not merely never made."""
     newcomer: bool = False
     """It brings its role to a group that was serving without it, and has not been available yet."""
+    added: bool = False
+    """It has joined a group that had pods, and has yet to find nodes. The gang does not wait for it."""
     surge: bool = False
     teardown: Teardown | None = None
+    scaled: bool = False
+    """A lowered count is the reason for its removal."""
+    in_place: tuple[str, int] | None = None
+    """A revision and a deadline. With an `UPDATE` teardown, its own or its group's, its pods get that revision's images
+    and are not deleted. Once it is on that revision, restarts are no failure until it is ready or the time is up."""
     draining: bool = False
     drained_at: float | None = None
     held_since: float | None = None
@@ -68,8 +75,11 @@ class GroupRecord(NamedTuple):
     revision: str
     replicas: tuple[tuple[int, ReplicaRecord], ...] = ()
     """Each with its ordinal, sorted by role and then by that."""
+    shares: tuple[tuple[str, int], ...] = ()
+    """Its part of each role's total, for the roles that a plugin counts."""
     surge: bool = False
     teardown: Teardown | None = None
+    scaled: bool = False
     draining: bool = False
     drained_at: float | None = None
     """When it was first seen to be out of traffic."""
@@ -129,6 +139,8 @@ class Record:
     recovery: tuple[str, int] | None = None
     """The last valid recovery policy and grace period, unless they are the defaults."""
     parked: Parked = field(default_factory=dict)
+    totals: dict[str, int] = field(default_factory=dict)
+    """The last answers to `role_replicas`."""
     unknown: bytes = b""
 
 

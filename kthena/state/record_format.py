@@ -18,7 +18,7 @@ DATA_KEY = "record"
 # Far above any real record. An edited range of ordinals must not be able to exhaust our memory.
 _MAX_UNITS = 4 * MAX_PODS
 # These came after the first release, which stores every other top-level key even at its default.
-_OMITTED_AT_DEFAULT = ("chain", "recovery", "parked")
+_OMITTED_AT_DEFAULT = ("chain", "recovery", "parked", "totals")
 _T = TypeVar("_T", bound=Hashable)
 
 
@@ -56,6 +56,7 @@ class _Units(_Stored):
     revision: str
     surge: bool = False
     teardown: Teardown | None = None
+    scaled: bool = False
     draining: bool = False
     drained_at: float | None = None
     held_since: float | None = None
@@ -72,11 +73,14 @@ class _Replicas(_Units):
     role: str
     whole: bool = False
     newcomer: bool = False
+    added: bool = False
+    in_place: tuple[str, int] | None = None
     health: _Failures = Field(default_factory=_Failures)
 
 
 class _Groups(_Units):
     replicas: list[_Replicas]
+    shares: tuple[tuple[str, NonNegativeInt], ...] = ()
 
 
 class _Steering(_Stored):
@@ -112,6 +116,7 @@ class _Record(_Stored):
     chain: tuple[PluginEntry, ...] | None = None
     recovery: tuple[Literal["None", "RoleRecreate", "ServingGroupRecreate"], int] | None = None
     parked: Parked = {}
+    totals: dict[str, NonNegativeInt] = {}
 
 
 class _Version(_Stored):

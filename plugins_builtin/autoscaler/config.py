@@ -1,5 +1,7 @@
 """The parts of an HPA and a ScaledObject that the author writes, typed so that a mistake shows offline."""
 
+from fractions import Fraction
+from math import ceil, floor
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, StrictInt, model_validator
@@ -92,7 +94,7 @@ class Metric(ConfigModel):
 
 class Policy(ConfigModel):
     type: Literal["Pods", "Percent"]
-    """`Pods` counts groups."""
+    """`Pods` counts groups, or role replicas."""
     value: Positive
     period_seconds: Annotated[Positive, Field(le=1800)]
 
@@ -107,6 +109,25 @@ class Rules(ConfigModel):
 class Behavior(ConfigModel):
     scale_up: Rules | None = None
     scale_down: Rules | None = None
+
+
+class Ratio(ConfigModel):
+    role: Text
+    """The other role, which is not held to the ratio."""
+    min: float | None = Field(None, gt=0, allow_inf_nan=False, strict=True)
+    max: float | None = Field(None, gt=0, allow_inf_nan=False, strict=True)
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if not (self.min or self.max) or (self.min and self.max and self.min > self.max):
+            raise ValueError("give min, max or both, with min no higher than max")
+        return self
+
+    def bound(self, count: int, other: int) -> int:
+        """Where no whole number meets both bounds, `min` wins."""
+        # Through the text, so that 0.1 times 30 is 3.
+        most = floor(Fraction(str(self.max)) * other) if self.max else count
+        return max(min(count, most), ceil(Fraction(str(self.min or 0)) * other))
 
 
 class Authentication(ConfigModel):

@@ -1,12 +1,14 @@
-"""`ScalingReady`, from the status of the HPA or the ScaledObject."""
+"""`ScalingReady`, from the status of the HPA or the ScaledObject, and `ScalingLimited`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from kthena import Cluster, Condition, Kind, find_condition
+from kthena import Cluster, Condition, Kind, ServingContext, find_condition
+from plugins_builtin.autoscaler.role_scale import ROLE_SCALE, asked_for
 
 HPA = Kind("autoscaling/v2", "HorizontalPodAutoscaler", "horizontalpodautoscalers")
 SCALED_OBJECT = Kind("keda.sh/v1alpha1", "ScaledObject", "scaledobjects")
+_ABSENT = "does not exist yet; if that lasts, the condition Reconciled says why"
 
 
 def scaling_ready(kind: Kind, name: str, wanted: dict[str, Any], cluster: Cluster) -> Condition:
@@ -14,7 +16,7 @@ def scaling_ready(kind: Kind, name: str, wanted: dict[str, Any], cluster: Cluste
         return _leaf(False, "ScalingCRDNotFound", f"the cluster does not serve {kind.resource}; install KEDA")
     live = cluster.get(kind, name)
     if live is None:
-        return _waiting(kind, name, "does not exist yet; if that lasts, the condition Reconciled says why")
+        return _waiting(kind, name, _ABSENT)
     if "deletionTimestamp" in live["metadata"]:
         return _waiting(kind, name, "is being deleted")
     # An edit that was refused leaves a healthy status, which is about the old config.
@@ -36,6 +38,25 @@ def scaling_ready(kind: Kind, name: str, wanted: dict[str, Any], cluster: Cluste
     if deciding and all(condition.get("status") == "True" for condition in deciding):
         return _leaf(True)
     return _waiting(kind, name, "has no verdict from its controller yet")
+
+
+def role_scale_ready(name: str, cluster: Cluster) -> Condition:
+    if not cluster.serves(ROLE_SCALE):
+        remedy = "install the CRD that `kthena manifests` prints"
+        return _leaf(False, "ScalingCRDNotFound", f"the cluster does not serve {ROLE_SCALE.resource}; {remedy}")
+    if cluster.get(ROLE_SCALE, name) is None:
+        return _leaf(False, "RoleScaleProgressing", f"{ROLE_SCALE.kind} {name} {_ABSENT}")
+    return _leaf(True)
+
+
+def scaling_limited(roles: Iterable[str], ctx: ServingContext) -> Iterator[Condition]:
+    counts = ((role, asked_for(ctx.model_serving.name, role, ctx.cluster), ctx.roles[role].desired) for role in roles)
+    limited = [
+        f"{role} gets {got} replicas, not {asked}" for role, asked, got in counts if got and asked not in (None, got)
+    ]
+    if limited:
+        bounds = "minReplicas, maxReplicas, ratio, minRoleReplicas or one in each group, and the limits on size"
+        yield Condition("ScalingLimited", True, "OutOfBounds", f"{'; '.join(limited)}. The bounds are {bounds}")
 
 
 def _leaf(status: bool, reason: str = "Ready", message: str = "") -> Condition:

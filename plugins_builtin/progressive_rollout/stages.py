@@ -201,6 +201,8 @@ class Stages:
     def _staged(self, fleet: Fleet, stage: Stage | None, counts: dict[str, int], condition: Condition) -> Step:
         return Step(
             counts=counts,
+            # `availability` promises to grow first, so none of its groups is updated in place.
+            making_room_for=fleet.goal if fleet.goal in self._rollout.revisions and not fleet.grows_first else None,
             max_unavailable=0 if fleet.grows_first or stage is None else fleet.step,
             accepts=self._accepted(),
             summary=self._summary(fleet, stage) if stage and fleet.replicas else "",

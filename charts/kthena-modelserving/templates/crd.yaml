@@ -1,6 +1,10 @@
+{{- $crds := .Values.pluginCrds | default list }}
 {{- if .Values.crd }}
-{{- $crd := .Files.Get "files/crd.yaml" | fromYaml }}
-{{- /* Deleting the CRD would delete every ModelServing and its pods, so an uninstall leaves it. */}}
+{{- $crds = prepend $crds (.Files.Get "files/crd.yaml" | fromYaml) }}
+{{- end }}
+{{- range $crd := deepCopy $crds }}
+{{- /* Deleting a CRD would delete its objects, and with a ModelServing its pods, so an uninstall leaves them. */}}
 {{- $_ := set $crd.metadata "annotations" (merge (dict "helm.sh/resource-policy" "keep") ($crd.metadata.annotations | default dict)) }}
-{{- toYaml $crd }}
+---
+{{ toYaml $crd }}
 {{- end }}

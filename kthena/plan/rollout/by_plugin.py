@@ -49,11 +49,24 @@ class Steered(ByGroup):
         joining = any(group.joining and group.can_serve and not group.in_traffic for group in kept)
         is_waiting = any(condition.status is None and condition.message for condition in self.step.conditions)
         is_moving = victims or wanted or is_waiting or len({group.revision for group in kept}) > 1
+        removed = [
+            group
+            for group in victims
+            if not (joining and group.serving and group.in_traffic)
+            and not any(each.moves_to for each in group.replicas)
+        ]
+        # How many more groups the spec wants, once these counts are met.
+        room = groups.budget.desired - groups.budget.partition - len(kept) - len(wanted)
+        successor = self.step.making_room_for if ctx.may_update or self.step.making_room_for != ctx.update else None
+        making_room = [group for group in victims if group.revision != successor][: max(0, room)] if successor else []
         return Proposal(
             "the steering plugin's counts",
             keep=[group for group in groups.staying if group.surge],
             create=scaling.first_to_create(ctx, groups, _new_groups(ctx, groups, wanted, counts, current)),
-            remove=[group for group in victims if not (joining and group.serving and group.in_traffic)],
+            remove=removed,
+            # In mid-rollout, a lowered count cannot be told from the end of a stage.
+            scaled=room <= 0 and not wanted and len({group.revision for group in steered}) == 1,
+            successors={group.ordinal: successor or "" for group in making_room},
             restart=[] if is_moving or ctx.paused else [group for group in kept if _can_restart(ctx, group)],
         )
 

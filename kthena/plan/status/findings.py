@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from kthena.plan.actions import Effects
+from kthena.plan.actions import Effects, Hold
 from kthena.plan.context import PlanContext
 from kthena.plan.plugin_view import serving_context
 from kthena.plan.rollout.steering import Course
@@ -35,7 +35,7 @@ def progress(ctx: PlanContext, strategy: Strategy, groups: Fleet[Group], *, is_w
     available = Counter(chain.from_iterable([group.available_roles for group in groups.units]))
     reached = ctx.record.reached
     if ctx.valid:
-        desired = {role.name: groups.budget.desired * role.replicas for role in ctx.spec.template.roles}
+        desired = {role.name: ctx.total(role, groups.budget.desired) for role in ctx.spec.template.roles}
         reached = {
             role: count if available[role] >= count else min(count, reached.get(role, 0))
             for role, count in desired.items()
@@ -71,3 +71,4 @@ class Findings:
     decided: Progress
     current_revision: str
     plugin_conditions: Sequence[Condition]
+    holds: Sequence[Hold]

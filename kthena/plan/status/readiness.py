@@ -15,7 +15,9 @@ def readiness(
     findings: Findings, state: Progress, spec_valid: Condition, troubles: Sequence[Trouble]
 ) -> list[Condition]:
     roles = [_role_condition(findings, state, role, troubles) for role in state.desired]
-    leaves = [*sorted(roles, key=lambda condition: condition.status is True), *findings.plugin_conditions]
+    # A role that only waits for another must not hide that one's cause.
+    roles.sort(key=lambda condition: (condition.status is True, condition.reason == "WaitingToStart"))
+    leaves = [*roles, *findings.plugin_conditions]
     if not roles:
         cause = findings.ctx.target.refusal or (spec_valid.reason, spec_valid.message)
         leaves.append(Condition("WorkloadsReady", False, *cause, "WorkloadsReady"))
@@ -39,7 +41,9 @@ def _role_condition(findings: Findings, state: Progress, role: str, troubles: Se
         for replica in group.roles[role].staying
         for cause in replica.causes
     )
-    cause = next(causes, None) or next(iter(troubles), None)
+    holds = (each for each in findings.holds if each.role == role and each.condition == "RolesStarted")
+    waits = (Trouble(each.reason, each.message) for each in holds)
+    cause = next(causes, None) or next(iter(troubles), None) or next(waits, None)
     message = f"{available} of {state.desired[role]} {role} replicas are available"
     if cause is None:
         return Condition(name, False, "Progressing", message, "WorkloadsReady")

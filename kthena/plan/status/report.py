@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from kthena.api import names
-from kthena.api.names import Label
 from kthena.api.validation import restart_problems
 from kthena.k8s.objects import Object
+from kthena.plan.actions import Hold
 from kthena.plan.context import PlanContext
+from kthena.plan.sample import find_sample
 from kthena.plan.status.conditions import MAX_LISTED, listing, stored_conditions, summarise, valid_reason
 from kthena.plan.status.findings import Findings, Progress, progress
 from kthena.plan.status.readiness import readiness
@@ -47,6 +47,7 @@ def report(
         summarise("Reconciled", troubles, reason="Paused" if ctx.paused else "Reconciled"),
         summarise("PodsHealthy", causes, reason="NoPodInTrouble"),
         *readiness(findings, state, summarise("SpecValid", of_spec, "Ready", "Valid"), troubles),
+        *_hold_conditions(findings.holds),
     ]
     old = ctx.old_status.get("conditions") or []
     stored = stored_conditions(conditions, old, ctx.serving.metadata.generation, ctx.now)
@@ -54,6 +55,11 @@ def report(
     shown = [*troubles[:MAX_LISTED], *causes[:MAX_LISTED], *failed]
     status = _counts(ctx, state, findings.current_revision) | {"conditions": stored}
     return Report(status, _new_warnings(ctx, shown, old), frozenset(shown))
+
+
+def _hold_conditions(holds: Sequence[Hold]) -> Iterator[Condition]:
+    for name in {each.condition for each in holds}:
+        yield summarise(name, [Trouble(each.reason, each.message) for each in holds if each.condition == name])
 
 
 def _new_warnings(ctx: PlanContext, troubles: Sequence[Trouble], old_conditions: Sequence[Object]) -> list[Event]:
@@ -78,16 +84,11 @@ def _counts(ctx: PlanContext, state: Progress, current_revision: str) -> Object:
         "updatedReplicas": updated,
         "currentReplicas": updated if finished else len(standing) - updated,
     }
-    # One pod from each group. A scale-down may remove that role's replica 0, and the group is then missed.
-    roles = sorted(spec.template.roles, key=lambda role: role.replicas <= 0) if ctx.valid else []
-    selector = roles and (
-        f"{Label.ENTRY}=true,{Label.NAME}={ctx.serving.name},"
-        f"{Label.ROLE_ID}={names.role_id(roles[0].name, 0)},{Label.ROLE}={roles[0].name}"
-    )
+    sample = find_sample(ctx, state.groups)
     optional = {
         "currentRevision": current_revision,
         "updateRevision": ctx.update,
-        "labelSelector": selector or ctx.old_status.get("labelSelector"),
+        "labelSelector": sample.selector(ctx.serving.name) if sample else ctx.old_status.get("labelSelector"),
         "collisionCount": ctx.old_status.get("collisionCount", 0) + ctx.target.collided,
     }
     return status | {key: value for key, value in optional.items() if value}

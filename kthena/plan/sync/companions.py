@@ -1,14 +1,16 @@
 """Creates, repairs and prunes the objects that plugins declare."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from kthena.k8s.kinds import Kind
 from kthena.k8s.nesting import is_cut
 from kthena.plan.actions import Effects, Write
 from kthena.plan.context import PlanContext
 from kthena.plan.existing_companions import Children
+from kthena.plan.sync.retained import as_declared_now, has_ended
 from kthena.plan.sync.steps import Step
 from kthena.plan.sync.stuck import report_if_stuck
+from kthena.plan.units import Group
 from kthena.plugins.cluster import Read
 from kthena.render.companions import Companion, Key, merged
 from kthena.state.objects import Members, ObjectView
@@ -22,12 +24,14 @@ def child_of(children: Children, companion: Companion) -> ObjectView | None:
     return children.by_kind.get(companion.kind, {}).get(companion.name)
 
 
-def write_for(ctx: PlanContext, children: Children, companion: Companion, effects: Effects) -> Write | None:
+def write_for(
+    ctx: PlanContext, children: Children, companion: Companion, effects: Effects, *, may_repair: bool = True
+) -> Write | None:
     kind, child = companion.kind, child_of(children, companion)
     if kind in children.unreadable:
         effects.troubles.append(Trouble("KindUnavailable", children.unreadable[kind]))
     elif child is not None:
-        return _repair(ctx, companion, child, effects) if ctx.valid and not child.terminating else None
+        return _repair(ctx, companion, child, effects) if may_repair and not child.terminating else None
     elif ctx.snapshot.world.schema(Read(kind, owned=True, schema=True)) is None:
         message = f"the cluster does not serve {kind.api_version} {kind.kind}; install the CRD {kind.resource}"
         effects.troubles.append(Trouble("KindUnavailable", message))
@@ -52,6 +56,9 @@ def _repair(ctx: PlanContext, companion: Companion, child: ObjectView, effects: 
     key, outcomes, state = companion.key, ctx.snapshot.outcomes, (companion.digest, child.resource_version)
     if state in (outcomes.written.get(key), ctx.cache.in_order.get(key)):
         return None
+    if companion.retained and companion.plugin not in ctx.chain.plugins:
+        # This comes from an old revision's config, and the lifetime may have been edited since.
+        return None
     if is_cut(child.packed):
         message = f"{companion.kind.kind} {child.name} is nested too deep to be checked or repaired; edit or delete it"
         effects.troubles.append(Trouble("CompanionUnreadable", message))
@@ -69,6 +76,7 @@ def _repair(ctx: PlanContext, companion: Companion, child: ObjectView, effects: 
 def leftovers(
     ctx: PlanContext,
     children: Children,
+    groups: Mapping[int, Group],
     members: Collection[Members],
     wanted: Collection[Key],
     held: Collection[Owner],
@@ -81,8 +89,16 @@ def leftovers(
         report_if_stuck(kind, child, effects)
         if (kind.resource, child.name) in names:
             continue
+        may_go = not child.terminating and (child.group, child.role_id) not in held
+        if may_go and child.retained_until is not None:
+            declared = as_declared_now(ctx, kind, child)
+            if declared and (write := _repair(ctx, declared, child, effects)):
+                yield Step.ROLE_COMPANIONS, write
+                continue
+            if not has_ended(ctx, None if child.group is None else groups.get(child.group), child):
+                continue
         ctx.cache.in_order.pop((kind, child.name), None)
-        if not child.terminating and (child.group, child.role_id) not in held:
+        if may_go:
             of_group = child.group is not None and not child.role_id
             step = Step.DELETE_GROUP_COMPANIONS if of_group else Step.DELETE_OTHER_COMPANIONS
             yield step, Write("delete", kind, child.name, uid=child.uid)

@@ -9,8 +9,10 @@ from kthena.api import names
 from kthena.plan.actions import Effects, Write
 from kthena.plan.context import PlanContext
 from kthena.plan.existing_companions import Children
+from kthena.plan.sample import Sample
 from kthena.plan.sync import companions, pods
 from kthena.plan.sync.companions import Owner
+from kthena.plan.sync.holds import held_pods
 from kthena.plan.sync.steps import Step
 from kthena.plan.units import Group
 from kthena.plugins.cluster import Cluster
@@ -20,7 +22,10 @@ from kthena.render.blueprint import Blueprint
 from kthena.render.companions import Companion
 from kthena.render.group import GroupObjects, Slot, render_group
 from kthena.render.live_spec import MAX_GROUP_MIB
+from kthena.state.observed_units import ReplicaId
 from kthena.state.pods import Trouble
+
+_Held = Mapping[ReplicaId, frozenset[int]]
 
 
 @dataclass
@@ -47,18 +52,25 @@ class Wishes:
 
 
 def sync_group(
-    ctx: PlanContext, children: Children, group: Group, dead: frozenset[str], allowance: Allowance
+    ctx: PlanContext,
+    children: Children,
+    group: Group,
+    dead: frozenset[str],
+    sample: Sample | None,
+    allowance: Allowance,
 ) -> Wishes | None:
     """`None` when it has all that it should, and nothing else."""
     wishes = Wishes(Effects(ctx.now))
     for replica in group.replicas:
-        wishes.pods += pods.existing_pods(ctx, group, replica, dead, wishes.effects)
+        wishes.pods += pods.existing_pods(ctx, group, replica, dead, sample, wishes.effects)
+    if moving := [names.role_id(*replica.id) for replica in group.replicas if replica.moves_to]:
+        wishes.held = [(group.ordinal, owner) for owner in (*moving, *[None] * bool(group.teardown))]
     if group.teardown:
         return wishes
     is_known = _sync_standing(ctx, children, group, allowance, wishes)
     if not (is_known and ctx.valid):
         standing = (names.role_id(*replica.id) for replica in group.replicas if replica.teardown is None)
-        wishes.held = [(group.ordinal, owner) for owner in (None, *standing)]
+        wishes.held += [(group.ordinal, owner) for owner in (None, *standing)]
     if not is_known or wishes.pods or wishes.effects or any(write for _, _, write in wishes.companions):
         return wishes
     had = {(kind, each.name): each for kind, each in children.among(ctx.holdings.groups.get(group.ordinal))}
@@ -73,22 +85,28 @@ def _sync_standing(ctx: PlanContext, children: Children, group: Group, allowance
     # Under the other policies, a replica that has lost a pod is rebuilt.
     refills = ctx.recovery.policy == "None"
     lacking = [each for each in standing if each.missing and (refills or not each.record.whole)]
-    lacking = [] if group.draining else lacking
+    held = held_pods(ctx, group, lacking, wishes.effects) if lacking else {}
+    due = {each: [worker for worker in each.missing if worker not in held.get(each.id, ())] for each in lacking}
+    lacking = [] if group.draining else [each for each in lacking if due[each]]
     if lacking and all(allowance.creates[each.revision, each.role] >= ctx.max_creates for each in lacking):
         # Its turn comes in a later plan, which the writes of this one bring about.
         return False
-    rendered = _render(ctx, group, allowance, wishes.effects, with_pods=bool(lacking))
+    rendered = _render(ctx, group, held, allowance, wishes.effects, with_pods=bool(lacking))
     if rendered is None:
         return False
     made, objects = rendered
     wishes.effects.hook_failed(*objects.errors)
     of_replicas = [each for replica in standing for each in objects.of_replica[replica.id]]
-    for step, wanted in (
-        (Step.GROUP_COMPANIONS, [*objects.gang.values(), *objects.of_group]),
-        (Step.ROLE_COMPANIONS, of_replicas),
+    # A gang must follow the holds even while the spec is invalid, or it would wait for pods that wait for it.
+    follows_holds = bool(ctx.chain.implementing("hold_pod"))
+    for step, wanted, may_repair in (
+        (Step.GROUP_COMPANIONS, objects.gang.values(), ctx.valid or follows_holds),
+        (Step.GROUP_COMPANIONS, [*objects.of_group, *(each for each in of_replicas if each.retained)], ctx.valid),
+        (Step.ROLE_COMPANIONS, [each for each in of_replicas if not each.retained], ctx.valid),
     ):
         wishes.companions += [
-            (step, each, companions.write_for(ctx, children, each, wishes.effects)) for each in wanted
+            (step, each, companions.write_for(ctx, children, each, wishes.effects, may_repair=may_repair))
+            for each in wanted
         ]
     has_gang = True
     for position, (step, each, write) in enumerate(wishes.companions[: len(objects.gang)]):
@@ -100,15 +118,15 @@ def _sync_standing(ctx: PlanContext, children: Children, group: Group, allowance
     if made and has_gang:
         order = list(group.roles)
         for replica in sorted(lacking, key=lambda each: (order.index(each.role), each.ordinal)):
-            wishes.pods += pods.missing_pods(ctx, group, replica, made, tuple(objects.gang))
-            allowance.creates[replica.revision, replica.role] += len(replica.missing)
+            wishes.pods += pods.missing_pods(ctx, group, replica, due[replica], made, tuple(objects.gang))
+            allowance.creates[replica.revision, replica.role] += len(due[replica])
     return not objects.errors
 
 
 def _render(
-    ctx: PlanContext, group: Group, allowance: Allowance, effects: Effects, *, with_pods: bool
+    ctx: PlanContext, group: Group, held: _Held, allowance: Allowance, effects: Effects, *, with_pods: bool
 ) -> tuple[Mapping[str, Pod], GroupObjects] | None:
-    sources = _sources(ctx, group, effects)
+    sources = _sources(ctx, group, held, effects)
     if sources is None:
         return None
     if not with_pods:
@@ -148,7 +166,7 @@ def _stored_mib(ctx: PlanContext, slots: Sequence[Slot]) -> int:
     return total // 2**20
 
 
-def _sources(ctx: PlanContext, group: Group, effects: Effects) -> tuple[Blueprint, list[Slot]] | None:
+def _sources(ctx: PlanContext, group: Group, held: _Held, effects: Effects) -> tuple[Blueprint, list[Slot]] | None:
     """What the group and each of its replicas is rendered from."""
     revisions, staying = ctx.revisions, group.staying
     label = ctx.update if ctx.roles_follow_spec else group.revision
@@ -160,5 +178,6 @@ def _sources(ctx: PlanContext, group: Group, effects: Effects) -> tuple[Blueprin
         if blueprint is None or own is None or replica.role not in own.data.roles:
             return None
         follows_update = ctx.valid and label == ctx.update and replica.current
-        slots.append(Slot(*replica.id, own, blueprint if follows_update else own))
+        newest = blueprint if follows_update else own
+        slots.append(Slot(*replica.id, own, newest, replica.record.added, held.get(replica.id, frozenset())))
     return (blueprint, slots) if blueprint else None

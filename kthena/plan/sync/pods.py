@@ -1,35 +1,41 @@
 """The writes for one replica's pods."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from kthena.api import names
 from kthena.api.names import Label
 from kthena.k8s.kinds import POD
 from kthena.k8s.objects import Object
+from kthena.k8s.pods import long_running
 from kthena.k8s.times import format_time
 from kthena.plan.actions import Effects, Write
 from kthena.plan.context import PlanContext
 from kthena.plan.drain import drain_hooks
+from kthena.plan.sample import Sample
 from kthena.plan.sync.ready_hooks import hook_annotations
 from kthena.plan.sync.steps import Step
 from kthena.plan.sync.stuck import report_if_stuck
 from kthena.plan.units import Group, Replica
 from kthena.plugins.results import Pod
+from kthena.render.blueprint import Blueprint
 from kthena.render.companions import Key
+from kthena.state.in_place import ImageUpdate
 from kthena.state.pods import PodView
 
 
 def existing_pods(
-    ctx: PlanContext, group: Group, replica: Replica, dead: frozenset[str], effects: Effects
+    ctx: PlanContext, group: Group, replica: Replica, dead: frozenset[str], sample: Sample | None, effects: Effects
 ) -> Iterator[tuple[Step, Write]]:
-    """Labels, ready hooks and deletions."""
+    """Labels, ready hooks, updates in place and deletions."""
     doomed = bool(group.teardown or replica.teardown)
     can_render = not doomed and ctx.revisions.can_render(replica.revision, replica.role)
-    blueprint = ctx.revisions.blueprint(replica.revision) if can_render else None
+    # After an update in place, a pod whose images stayed the same is ready throughout. Its hooks wait for its peers.
+    is_updating = any(pod.update_deadline for pod in replica.pods.values())
+    blueprint = ctx.revisions.blueprint(replica.revision) if can_render and not is_updating else None
     unit = group.observed.record if group.draining else replica.record
     # No pod of a replica is deleted while one of them may still be in traffic.
     needs = tuple((POD, pod.name) for pod in replica.pods.values() if pod.takes_requests) if doomed or dead else ()
-    for pod in replica.pods.values():
+    for worker, pod in replica.pods.items():
         if pod.terminating:
             report_if_stuck(POD, pod, effects)
             continue
@@ -38,6 +44,8 @@ def existing_pods(
         labels = _labels_to_repair(ctx, pod, replica.revision)
         if pod.serving != serving:
             labels |= {Label.SERVING: serving and "true", Label.SERVING_REVISION: serving}
+        if sample and not doomed and pod.sampled != (worker == 0 and sample.labels(group, replica)):
+            labels[names.SAMPLE] = None if pod.sampled else "true"
         metadata: Object = {"labels": labels} if labels else {}
         if unit.draining:
             nearest = ctx.revisions.nearest(replica.revision, replica.role)
@@ -50,8 +58,35 @@ def existing_pods(
         if metadata:
             step = Step.LEAVE_TRAFFIC if Label.SERVING in labels and serving is None else Step.JOIN_TRAFFIC
             yield step, Write("patch", POD, pod.name, {"metadata": metadata}, pod.uid)
-        if doomed or pod.name in dead:
+        if replica.moves_to:
+            if patch := _update_in_place(ctx, replica, pod):
+                yield Step.UPDATE_PODS, Write("patch", POD, pod.name, patch, pod.uid, needs=needs)
+        elif doomed or pod.name in dead:
             yield Step.DELETE_PODS, Write("delete", POD, pod.name, uid=pod.uid, needs=needs)
+
+
+def _update_in_place(ctx: PlanContext, replica: Replica, pod: PodView) -> Object | None:
+    assert replica.record.in_place and pod.place
+    target, deadline = replica.record.in_place
+    images, blueprint = ctx.revisions.image_changes(pod.revision, target, pod.place), ctx.revisions.blueprint(target)
+    if pod.revision == target or images is None or blueprint is None:
+        return None
+    body = pod.body
+    changed = [each for each in long_running(body) if images.get(each["name"], each["image"]) != each["image"]]
+    annotations = {
+        names.READY_HOOKS_REQUIRED: _ready_hooks(blueprint, replica.role, pod.place[3]) or None,
+        names.READY_HOOKS_DONE: None,
+        names.UPDATED_IN_PLACE: ImageUpdate.changing(body, [x["name"] for x in changed], deadline).model_dump_json(),
+    }
+    for container in changed:
+        container["image"] = images[container["name"]]
+    # A merge patch replaces a list whole. The pod's own has whatever admission webhooks have added.
+    spec = {key: body["spec"][key] for key in ("initContainers", "containers") if key in body["spec"]}
+    return {"metadata": {"labels": blueprint.revision_labels(replica.role), "annotations": annotations}, "spec": spec}
+
+
+def _ready_hooks(blueprint: Blueprint, role: str, worker: int) -> str:
+    return ",".join(sorted(key for key, _ in blueprint.chain.ready_hooks(role, entry=worker == 0)))
 
 
 def _labels_to_repair(ctx: PlanContext, pod: PodView, revision: str) -> dict[str, str | None]:
@@ -62,16 +97,21 @@ def _labels_to_repair(ctx: PlanContext, pod: PodView, revision: str) -> dict[str
 
 
 def missing_pods(
-    ctx: PlanContext, group: Group, replica: Replica, rendered: Mapping[str, Pod], needs: tuple[Key, ...]
+    ctx: PlanContext,
+    group: Group,
+    replica: Replica,
+    workers: Iterable[int],
+    rendered: Mapping[str, Pod],
+    needs: tuple[Key, ...],
 ) -> Iterator[tuple[Step, Write]]:
     blueprint = ctx.revisions.blueprint(replica.revision)
     assert blueprint is not None
-    for worker in replica.missing:
+    for worker in workers:
         name = names.pod_name(ctx.serving.name, group.ordinal, *replica.id, worker)
         pod = rendered[name]
         annotations = pod["metadata"].setdefault("annotations", {})
-        if hooks := blueprint.chain.ready_hooks(replica.role, entry=worker == 0):
-            annotations[names.READY_HOOKS_REQUIRED] = ",".join(sorted(key for key, _ in hooks))
+        if hooks := _ready_hooks(blueprint, replica.role, worker):
+            annotations[names.READY_HOOKS_REQUIRED] = hooks
         if asked := ctx.restart_times.get(replica.role):
             annotations[names.RESTARTED_AT] = format_time(asked, "microseconds")
         if not annotations:

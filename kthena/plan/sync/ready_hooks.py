@@ -21,9 +21,10 @@ def hook_annotations(ctx: PlanContext, blueprint: Blueprint, pod: PodView, effec
     for key, instance in hooks:
         if key in done:
             continue
-        if not has_passed(ctx, (pod.uid, key), effects):
+        # With the revision, as they run again after an update in place.
+        if not has_passed(ctx, call_id := (pod.uid, f"{key} {blueprint.label}"), effects):
             call = calls.on_pod_ready(instance, pod.packed, blueprint.pod_context(cluster_for_call(ctx), *pod.place))
-            request_call(ctx, HookCall((pod.uid, key), f"pod {pod.name}", call), effects)
+            request_call(ctx, HookCall(call_id, f"pod {pod.name}", call), effects)
             break
         done.add(key)
     return {} if done == pod.hooks_done else {names.READY_HOOKS_DONE: ",".join(sorted(done))}

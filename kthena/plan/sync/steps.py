@@ -13,8 +13,9 @@ class Step(Enum):
     # A gang goes before its pods, or its scheduler would wait for them.
     DELETE_GROUP_COMPANIONS = auto()
     DELETE_PODS = auto()
+    UPDATE_PODS = auto()
     DELETE_OTHER_COMPANIONS = auto()
-    # And it comes before them, or they would be scheduled without it.
+    # And it comes before them, or they would be scheduled without it. So do retained companions, which pods may use.
     GROUP_COMPANIONS = auto()
     CREATE_PODS = auto()
     ROLE_COMPANIONS = auto()

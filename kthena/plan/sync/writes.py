@@ -10,6 +10,7 @@ from kthena.plan.actions import Effects, Write
 from kthena.plan.context import PlanContext
 from kthena.plan.existing_companions import Children, find_children
 from kthena.plan.plugin_view import serving_context
+from kthena.plan.sample import find_sample
 from kthena.plan.sync import companions
 from kthena.plan.sync.group import Allowance, Wishes, sync_group
 from kthena.plan.sync.removed_pods import sync_roster
@@ -33,20 +34,21 @@ class Synced:
 def sync(ctx: PlanContext, groups: Fleet[Group], dead_pods: Collection[str], keep: Collection[str]) -> Synced:
     """`keep` has the revisions to keep although no group uses them."""
     in_use, dead = revisions_in_use(groups), frozenset(dead_pods)
-    children = find_children(ctx, in_use)
+    children, sample = find_children(ctx, in_use), find_sample(ctx, groups)
     allowance = Allowance(max(ctx.max_creates, len(ctx.holdings.pods) // 8), ctx.cache.render_from)
     # Recovery gives a new `Group` for each one that has a dead pod, so `dead` need not be among the inputs.
     of_groups = ctx.cache.per_group(
         "sync",
-        (ctx.inputs, children.inputs),
+        (ctx.inputs, children.inputs, sample),
         ((group.ordinal, group) for group in groups.units),
-        lambda _, group: sync_group(ctx, children, group, dead, allowance),
+        lambda _, group: sync_group(ctx, children, group, dead, sample, allowance),
     )
     all_wishes = [*of_groups.values(), _of_serving(ctx, children, groups)]
     effects = Effects(ctx.now).add(*(each.effects for each in all_wishes))
     in_order = {group.ordinal for group in groups.units}.difference(of_groups)
     wanted, claimed = _claims(ctx, children, all_wishes, in_order, effects)
     members = [ctx.holdings.groups[each] for each in sorted(ctx.holdings.groups.keys() - in_order)]
+    unsettled = {group.ordinal: group for group in groups.units if group.ordinal in of_groups}
     held = {owner for each in all_wishes for owner in each.held}
     roster, roster_writes = sync_roster(ctx, effects)
     steps: dict[Step, list[Write]] = {step: [] for step in Step}
@@ -54,7 +56,7 @@ def sync(ctx: PlanContext, groups: Fleet[Group], dead_pods: Collection[str], kee
         *(pair for each in all_wishes for pair in each.pods),
         *claimed,
         *((Step.ROSTER, write) for write in roster_writes),
-        *companions.leftovers(ctx, children, [ctx.holdings.ungrouped, *members], wanted, held, effects),
+        *companions.leftovers(ctx, children, unsettled, [ctx.holdings.ungrouped, *members], wanted, held, effects),
         *_relabel_own_objects(ctx),
         *_surplus_revisions(ctx, in_use.union(keep)),
     ):

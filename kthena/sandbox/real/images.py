@@ -18,7 +18,9 @@ BUSYBOX = "sandbox.kthena.io/busybox:1"
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
-def write_image(path: Path, name: str, fill: Callable[[tarfile.TarFile], None], config: Object) -> Path:
+def write_image(
+    path: Path, name: str, fill: Callable[[tarfile.TarFile], None], config: Object, aliases: Sequence[str] = ()
+) -> Path:
     """`fill` adds the files of the image's one layer. `config` has its `Entrypoint`, `Env` and so on."""
     with tempfile.NamedTemporaryFile(dir=path.parent) as layer, tarfile.open(path, "w") as image:
         with tarfile.open(fileobj=layer, mode="w") as files:
@@ -33,7 +35,7 @@ def write_image(path: Path, name: str, fill: Callable[[tarfile.TarFile], None], 
             "rootfs": {"type": "layers", "diff_ids": [f"sha256:{digest}"]},
         }
         add_text(image, "config.json", json.dumps(description))
-        manifest = {"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}
+        manifest = {"Config": "config.json", "RepoTags": [name, *aliases], "Layers": ["layer.tar"]}
         add_text(image, "manifest.json", json.dumps([manifest]))
     return path
 

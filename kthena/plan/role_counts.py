@@ -1,0 +1,86 @@
+"""The roles that a plugin counts: their totals, and each group's share of them."""
+
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from kthena.api.validation import MAX_GROUP_PODS
+from kthena.plan.actions import Effects
+from kthena.plan.cache import CacheSession
+from kthena.plan.context import PlanContext
+from kthena.plan.health import assess_group
+from kthena.plan.units import Fleet, Group, Replica
+from kthena.plugins.cluster import Cluster
+from kthena.plugins.instance import HookError
+from kthena.render.live_spec import LiveSpec
+
+
+def find_totals(live: LiveSpec, last: Mapping[str, int], cache: CacheSession, effects: Effects) -> dict[str, int]:
+    """For a valid spec. `last` has the totals in the record."""
+    if not live.chain.implementing("role_replicas"):
+        return {}
+    spec = live.serving.spec
+    known = {role.name: last.get(role.name, role.replicas * max(1, spec.replicas)) for role in spec.template.roles}
+
+    def ask(cluster: Cluster) -> tuple[dict[str, int], list[HookError]]:
+        answers, errors = live.chain.role_replicas(known, live.context(cluster), partial(_bounded, live))
+        return _bounded(live, {**last, **answers}) if errors else answers, errors
+
+    totals, errors = cache.value("totals", (live, last), ask, keep=lambda result: not result[1])
+    effects.hook_failed(*errors)
+    return totals
+
+
+def _bounded(live: LiveSpec, totals: Mapping[str, int]) -> dict[str, int]:
+    spec, groups = live.serving.spec, max(1, live.serving.spec.replicas)
+    minimums = (spec.template.gang_policy and spec.template.gang_policy.min_role_replicas) or {}
+    bounded, largest = {}, dict[str, int]()
+    for role in (each for each in spec.template.roles if each.name in totals and each.replicas):
+        # A group with none of a role would not miss it, and would take requests that it cannot answer.
+        total = max(totals[role.name], groups * max(1, minimums.get(role.name, 1)))
+        above_spec = range(role.replicas + 1, min(MAX_GROUP_PODS, -(-total // groups)) + 1)
+        allowed = bisect_left(above_spec, True, key=lambda count: not live.allows(largest | {role.name: count}))
+        largest[role.name] = role.replicas + allowed
+        bounded[role.name] = min(total, groups * largest[role.name])
+    return bounded
+
+
+def with_shares(ctx: PlanContext, groups: Fleet[Group]) -> Fleet[Group]:
+    """Assesses again each group whose share of a total has changed."""
+    if not (ctx.valid and (ctx.totals or ctx.record.totals)):
+        return groups
+    uneven = {role: _uneven_shares(ctx, groups.staying, role) for role in sorted(ctx.totals)}
+    units = []
+    for group in groups.units:
+        shares = tuple((role, own[group.ordinal]) for role, own in uneven.items() if group.ordinal in own)
+        observed = group.observed._replace(record=group.observed.record._replace(shares=shares))
+        units.append(group if shares == group.observed.record.shares else assess_group(ctx, observed))
+    return replace(groups, units=units)
+
+
+def _uneven_shares(ctx: PlanContext, groups: Sequence[Group], role: str) -> dict[int, int]:
+    """By ordinal, the shares that are above the even one."""
+    even, remainder = divmod(ctx.totals[role], max(1, ctx.spec.replicas))
+
+    def replicas(group: Group) -> Sequence[Replica]:
+        return group.roles[role].regular if role in group.roles else ()
+
+    def available(group: Group) -> int:
+        return sum(each.available for each in replicas(group)) if group.can_serve else 0
+
+    def claim(group: Group) -> tuple[int, ...]:
+        """The remainder stays where it is, since moving a replica restarts it."""
+        had_more = dict(group.observed.record.shares).get(role, 0) > even
+        in_use = sum(not each.draining for each in replicas(group))
+        return had_more, min(len(replicas(group)), even + 1), in_use, available(group), group.current, -group.ordinal
+
+    ranked = sorted((group for group in groups if not group.surge), key=claim, reverse=True)
+    shares = {group.ordinal: even + 1 for group in ranked[:remainder]}
+    # When a group is added, the others give up their replicas only as fast as its own come up.
+    lacking = ctx.totals[role] - sum(min(available(each), shares.get(each.ordinal, even)) for each in groups)
+    for group in ranked:
+        share = shares.get(group.ordinal, even)
+        if (kept := min(lacking, available(group) - share)) > 0:
+            shares[group.ordinal], lacking = share + kept, lacking - kept
+    return shares
