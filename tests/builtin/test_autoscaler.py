@@ -2,11 +2,10 @@ import pytest
 
 from kthena import MODEL_SERVING, find_condition
 from kthena.api import names
-from kthena.sandbox.binaries import find_binaries
-from kthena.sandbox.processes import Process
 from kthena.testing import Rejected, check_contract, render
 from plugins_builtin.autoscaler.health import HPA, SCALED_OBJECT
 from tests.support.data import needs_data, real_crd
+from tests.support.hpa import start_hpa_controller
 from tests.support.specs import plugin, role, serving
 
 TARGET = {"apiVersion": MODEL_SERVING.api_version, "kind": "ModelServing", "name": "llm"}
@@ -104,12 +103,6 @@ def test_bad_config_is_refused_offline(config, message):
         render(scaled(**config))
 
 
-def test_a_scope_or_a_second_autoscaler_is_refused():
-    first = plugin("autoscaler", {"roles": ["server"]}, maxReplicas=2, metrics=[CPU])
-    with pytest.raises(Rejected, match=r"(?s)plugins\[0\].scope: .*whole groups.*plugins\[1\]: a second autoscaler"):
-        render(serving(plugins=[first, plugin("autoscaler", maxReplicas=2, **keda())]))
-
-
 def test_cluster_wide_credentials_need_the_operators_consent():
     def naming(**reference):
         return scaled(**keda(triggers=[TRIGGER | {"authenticationRef": reference}]))
@@ -167,10 +160,7 @@ def test_a_field_that_the_server_dropped_is_named():
 
 
 def test_the_real_hpa_controller_scales_it_and_reports(site):
-    flags = ["--controllers=horizontalpodautoscaling", "--horizontal-pod-autoscaler-sync-period=100ms"]
-    flags += ["--secure-port=0", "--leader-elect=false", f"--kubeconfig={site.box.kubeconfig}"]
-    controller = Process("hpa-controller", [find_binaries()["kube-controller-manager"], *flags], site.box.folder)
-    site.cleanup.callback(controller.stop, kill=True)
+    start_hpa_controller(site)
 
     site.apply(scaled(minReplicas=2, metrics=[QUEUE]))
 

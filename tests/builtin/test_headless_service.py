@@ -25,6 +25,18 @@ def test_each_pods_entry_address_is_a_service_that_selects_its_entry_pod_alone()
         assert [each["name"] for each in selected] == [pod["metadata"]["name"].rpartition("-")[0] + "-0"]
 
 
+def test_stable_names_cover_each_role_and_each_replica_without_workers():
+    rendered = check_contract(serving(role("a", 2), plugins=[plugin("headless-service", stableNames=True)]))
+
+    def selected(service):
+        wanted = service["spec"]["selector"].items()
+        return [pod["metadata"]["name"] for pod in rendered.pods if wanted <= pod["metadata"]["labels"].items()]
+
+    assert {each["metadata"]["name"]: selected(each) for each in rendered.of_kind("Service")} == {
+        "llm-0-a": ["llm-0-a-0-0", "llm-0-a-1-0"], "llm-0-a-0-0": ["llm-0-a-0-0"], "llm-0-a-1-0": ["llm-0-a-1-0"]
+    }  # fmt: skip
+
+
 def test_the_worker_template_decides_and_not_the_number_of_workers():
     assert services(serving(role("with", workerTemplate=template()), role("without"))) == ["llm-0-with-0-0"]
 

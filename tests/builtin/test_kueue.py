@@ -81,8 +81,10 @@ def test_no_workload_ever_gets_more_pods_than_it_was_made_for(site):
     site.until(lambda: site.uids().get("llm-0-decode-0-1") not in (None, founders["llm-0-decode-0-1"]), "the rebuild")
     assert workloads(up(3).values()) == {"llm-0": 5, "llm-0-decode-2": 2}
 
-    up(1)
-    assert workload_of(up(2)["llm-0-decode-1-0"]) == "llm-0-decode-1"
+    site.apply(manifest(role("prefill"), role("decode", 1, 1)))
+    assert "keeps 2 decode replicas where 1 would do" in site.condition("RolesScaled", False)["message"]
+    site.until(lambda: len(site.pods()) == 5, "the replica with its own Workload to go")
+    assert workloads(site.pods().values()) == {"llm-0": 5}
 
     assert workloads(up(2, "app:v2").values()) == {"llm-0": 5}
 

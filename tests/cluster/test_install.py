@@ -8,8 +8,10 @@ import pytest
 import yaml
 
 from kthena.install.manifests import Install
+from kthena.k8s.kinds import CRD
 from kthena.plugins.registry import Registry
 from kthena.sandbox.binaries import fetch
+from plugins_builtin.autoscaler.role_scale import ROLE_SCALE
 from tests.support.plugins import CLASSES
 from tests.support.site import kthena
 
@@ -42,7 +44,7 @@ def test_the_chart_gives_the_same_objects(tmp_path, customised):
         if kind == "CustomResourceDefinition":
             assert each["metadata"].pop("annotations") == {"helm.sh/resource-policy": "keep"}
     assert charted == printed, "run tools/chart.py if the CRD or a built-in's kinds have changed"
-    assert len(printed) == (10 if customised else 9)
+    assert len(printed) == 10
 
 
 def test_the_api_server_accepts_the_manifests_and_the_pod_under_the_restricted_standard(site):
@@ -78,17 +80,17 @@ def test_rights_follow_the_plugins_that_may_load():
     assert declared - core == {"services", "deployments", "secrets"}
 
 
-def test_installs_in_two_namespaces_share_no_object():
+def test_installs_in_two_namespaces_share_only_the_plugins_crds():
     first, second = set(), set()
     for found, name in ((first, "a"), (second, "b")):
         for each in Install(Registry(), namespace=name, with_crd=False, watch_namespaces=[f"team-{name}"]).objects():
             found.update(by_identity(json.dumps(each)))
 
-    assert len(first) == 11 and not first & second
+    assert len(first) == 12 and first & second == {("CustomResourceDefinition", None, ROLE_SCALE.resource)}
 
 
 def test_no_name_is_one_of_upstreams_and_no_right_is_a_wildcard():
-    objects = Install(Registry(), with_crd=False).objects()[1:]
+    objects = [each for each in Install(Registry()).objects() if each["kind"] not in (CRD.kind, "Namespace")]
 
     assert all(each["metadata"]["name"].startswith("kthena-modelserving") for each in objects)
     assert "controller-manager" not in json.dumps(objects)

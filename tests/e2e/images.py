@@ -10,6 +10,7 @@ from kthena.sandbox.real.programs import host_programs
 from tests.support.programs import build_wheel, copy_source, run
 
 KTHENA = "sandbox.kthena.io/kthena:test"
+SAME_AS_KTHENA = "sandbox.kthena.io/kthena:again"
 LLAMA_CPP_BUILD = 9222
 _NOT_NEEDED = {"site-packages", "test", "idlelib", "ensurepip"}
 
@@ -31,7 +32,7 @@ def build_kthena(folder):
 
     environment = [f"PATH={python.parent}:/bin", "PYTHONPATH=/opt/kthena"]
     config = {"Entrypoint": ["python", "-m", "kthena"], "Cmd": ["run"], "User": "65532", "Env": environment}
-    return write_image(folder / "image.tar", KTHENA, fill, config)
+    return write_image(folder / "image.tar", KTHENA, fill, config, aliases=[SAME_AS_KTHENA])
 
 
 def build_llama_cpp(folder, name, repository, model):

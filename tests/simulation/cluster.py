@@ -276,7 +276,9 @@ class Simulation:
                 if "status" not in pod:
                     self.server.report(name, "pending")
             elif pod.get("status", {}).get("phase") != "Failed" and (
-                pod.get("status", {}).get("phase", "Pending") == "Pending" or is_ready(pod) != (state == "ready")
+                pod.get("status", {}).get("phase", "Pending") == "Pending"
+                or is_ready(pod) != (state == "ready")
+                or pod_status.has_new_image(pod)
             ):
                 self.server.report(name, state)
         return self.server.version != before
@@ -311,6 +313,8 @@ class Simulation:
 
 def is_ready(pod):
     conditions = pod.get("status", {}).get("conditions", ())
-    return "deletionTimestamp" not in pod["metadata"] and any(
-        (each["type"], each["status"]) == ("Ready", "True") for each in conditions
+    return (
+        "deletionTimestamp" not in pod["metadata"]
+        and not pod_status.has_new_image(pod)
+        and any((each["type"], each["status"]) == ("Ready", "True") for each in conditions)
     )

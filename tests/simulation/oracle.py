@@ -7,6 +7,8 @@ from kthena import MODEL_SERVING, Label
 from kthena.api import names
 from kthena.k8s.kinds import POD
 from kthena.k8s.objects import controller_uid
+from plugins_builtin.autoscaler.role_scale import ROLE_SCALE
+from plugins_builtin.volume_claims import CLAIM
 from tests.simulation.cluster import KEY, is_ready
 
 # The tests list a group's roles on its pod templates, so that its pods show when a whole role is missing.
@@ -37,8 +39,16 @@ def by_role(spec):
     return spec["rolloutStrategy"]["type"] == "RoleRollingUpdate"
 
 
+def config_of(spec, name):
+    return next((entry.get("config", {}) for entry in spec["plugins"] if entry["name"] == name), None)
+
+
 def has_ready_hook(spec):
-    return any(entry["name"] == "warm" for entry in spec["plugins"])
+    return config_of(spec, "warm") is not None
+
+
+def is_autoscaled(spec, role):
+    return any(entry["name"] == "autoscaler" and role in entry["scope"]["roles"] for entry in spec["plugins"])
 
 
 def place(pod):
@@ -113,6 +123,8 @@ class Oracle:
         for role in [None, *(spec["template"]["roles"] if by_role(spec) else ())]:
             key, desired = role and role["name"], (role or spec)["replicas"]
             surge = limits(spec, role).max_surge if role or not by_role(spec) else 0
+            if is_autoscaled(spec, key):
+                continue
             self._ceilings[key] = max(self._ceilings.get(key, 0), desired + surge)
             self._lowered |= {key} if desired < self._desired.get(key, 0) else set()
             self._desired[key] = desired
@@ -136,9 +148,10 @@ class Oracle:
     def before_write(self, verb, kind, subject):
         """For a patch, `subject` is the object as the patch will leave it."""
         serving = self.simulation.server.objects[MODEL_SERVING][KEY[1]]
-        assert kind == MODEL_SERVING or controller_uid(subject) == serving["metadata"]["uid"], (
-            "touched what is not ours"
-        )
+        if kind == CLAIM:
+            assert verb != "delete" and not controller_uid(subject), "put a retained claim at risk"
+        elif kind != MODEL_SERVING:
+            assert controller_uid(subject) == uid(serving), "touched what is not ours"
         # The controller cannot act on an edit or a failure that has not reached it.
         seen = self.simulation.reconciler.serving(KEY)["metadata"]
         spec = self._in_force[seen["generation"]]
@@ -155,6 +168,11 @@ class Oracle:
             self._check_drained(spec, subject)
             self._check_loss(spec, subject, deleting=True)
             self._deleted.add(uid(subject))
+        elif subject["spec"] != self.simulation.server.pods[name]["spec"]:
+            self._check_drained(spec, subject)
+            self._check_loss(spec, subject, deleting=True)
+            self.simulation.warmed.discard(uid(subject))
+            (self._cold.add if has_ready_hook(spec) else self._cold.discard)(name)
         elif is_labelled(subject) and not is_labelled(self.simulation.server.pods[name]):
             self._check_warm(subject)
         elif not is_labelled(subject) and is_labelled(self.simulation.server.pods[name]):
@@ -184,6 +202,10 @@ class Oracle:
         assert len({made_from(pod) for pod in pods if place(pod) == place(new)}) == 1, (
             "mixed a role replica's templates"
         )
+        awaited = (config_of(spec, "start-order") or {"after": {}})["after"].get(role, ())
+        if len([pod for pod in pods if place(pod) == place(new)]) == 1 and new["metadata"]["name"].endswith("-0"):
+            up = {place(pod)[1] for pod in self._known_pods() if is_ready(pod) and place(pod)[0] == group}
+            assert up >= set(awaited), "started a role before one that it waits for"
         if by_role(spec):
             replicas = {place(pod) for pod in pods if place(pod)[:2] == (group, role)}
             assert len(replicas) <= self._ceilings.get(role, len(replicas)), "exceeded a role's maxSurge"
@@ -193,14 +215,14 @@ class Oracle:
         assert len({place(pod)[0] for pod in pods}) <= self._ceilings[None], "exceeded maxSurge"
 
     def _known_pods(self):
-        """Our pods in the state that the controller has seen, with the labels and deletions that it has written."""
+        """Our pods in the state that the controller has seen, with the patches and deletions that it has written."""
         server = self.simulation.server
         logged = {each["object"]["metadata"]["resourceVersion"]: each["object"] for each in server.log[POD]}
-        labels = {uid(pod): pod["metadata"]["labels"] for pod in logged.values()}
+        latest = {uid(pod): pod for pod in logged.values()}
         seen = [logged[view.resource_version] for view in self.simulation.caches.cached(POD).values()]
         return [
-            pod | {"metadata": pod["metadata"] | {"labels": labels[uid(pod)]}}
-            for pod in seen
+            pod | {"metadata": pod["metadata"] | {"labels": last["metadata"]["labels"]}, "spec": last["spec"]}
+            for pod, last in ((pod, latest[uid(pod)]) for pod in seen)
             if controller_uid(pod) and uid(pod) not in self._deleted
         ]
 
@@ -213,7 +235,7 @@ class Oracle:
         if any(uid(pod) in self._forfeit for pod in pods if place(pod)[0] == group):
             return
         if by_role(spec):
-            if role is None or None in self._lowered:
+            if role is None or None in self._lowered or is_autoscaled(spec, role_name):
                 return
             allowed = limits(spec, role)
             before, after = (serving_replicas(each)[group, role_name] for each in (pods, without))
@@ -228,7 +250,7 @@ class Oracle:
         if deleting and not by_role(spec) and is_ready(victim) and len(serving_groups(pods) - {group}) >= floor:
             # A group whose deletion began within the budget is finished, even if others fail meanwhile.
             left = {place(pod) for pod in without if place(pod)[:2] == (group, role_name)} - {place(victim)}
-            if role is None or len(left) < role["replicas"]:
+            if role is None or len(left) < role["replicas"] or is_autoscaled(spec, role_name):
                 self.forfeit(group)
 
     def protected(self, spec):
@@ -243,7 +265,7 @@ class Oracle:
         roles, found = {role["name"]: role for role in spec["template"]["roles"]}, defaultdict(list)
         for key in sorted(made):
             allowed = limits(spec, key and roles[key[1]])
-            if len(made[key]) == allowed.desired:
+            if len(made[key]) == allowed.desired and not is_autoscaled(spec, key and key[1]):
                 found[key and key[1]] += [made[key][each] for each in sorted(made[key])[: allowed.partition]]
         return dict(found)
 
@@ -253,12 +275,15 @@ class Oracle:
         assert len(groups) == spec["replicas"] == self.simulation.status["availableReplicas"]
         assert all(map(is_ready, pods))
         assert serving_replicas(pods).total() == len({place(pod) for pod in pods}), "left a replica out of traffic"
+        for name, scale in self.simulation.server.objects[ROLE_SCALE].items() if groups else ():
+            replicas = {place(pod) for pod in pods if f"llm-{place(pod)[1]}" == name}
+            assert len(replicas) == max(len(groups), scale["spec"]["replicas"]), "missed a role's total"
         for group in groups[0 if by_role(spec) else limits(spec).partition :]:
             members = [pod for pod in pods if place(pod)[0] == group]
             assert {place(pod)[1] for pod in members} == {role["name"] for role in spec["template"]["roles"]}
             for role in spec["template"]["roles"]:
                 ids = sorted({place(pod)[2] for pod in members if place(pod)[1] == role["name"]})
-                assert len(ids) == role["replicas"]
+                assert len(ids) == role["replicas"] or is_autoscaled(spec, role["name"])
                 updated = ids[limits(spec, role).partition if by_role(spec) else 0 :]
                 used = {(role["name"], *made_from(pod)) for pod in members if place(pod)[2] in updated}
                 assert used <= shapes(spec), "did not end on the last template"

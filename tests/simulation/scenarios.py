@@ -1,5 +1,6 @@
 """Shorthands for tests that script the simulated cluster."""
 
+from kthena import find_condition
 from kthena.k8s.kinds import POD
 from tests.simulation.cluster import FaultyClient, Simulation
 from tests.support.site import image
@@ -39,3 +40,26 @@ def refuse_creates(monkeypatch, refusal):
         return await create(self, kind, namespace, body, dry_run=dry_run)
 
     monkeypatch.setattr(FaultyClient, "create", guarded)
+
+
+def uids(simulation, kind=POD):
+    return {name: obj["metadata"]["uid"] for name, obj in simulation.server.objects[kind].items()}
+
+
+def condition(simulation, name):
+    return find_condition({"status": simulation.status}, name)
+
+
+def each_state(simulation, *, restarting=False):
+    """Runs until all is at rest, and stops after each move of the controller. The clock runs when nothing else does."""
+    for _ in range(500):
+        simulation.quiesce()
+        yield
+        if restarting:
+            simulation.restart()
+            simulation.quiesce()
+        if not simulation.run_nodes():
+            if simulation.result.again_in is None:
+                return
+            simulation.server.now += simulation.result.again_in
+    raise AssertionError(f"it does not settle: {simulation.status}")

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from itertools import compress
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -19,6 +20,8 @@ from kthena.plan import drain, scaling
 from kthena.plan.cache import Cache
 from kthena.plan.planner import plan, status_after
 from kthena.state.snapshot import Outcome
+from plugins_builtin.autoscaler.role_scale import ROLE_SCALE
+from tests.builtin.test_volume_claims import claim
 from tests.simulation.cluster import KEY, Simulation
 from tests.simulation.oracle import ROLES, Oracle, is_labelled, place, uid
 from tests.support.site import POD_GROUP, SERVICE
@@ -41,10 +44,17 @@ shapes = st.tuples(st.sampled_from(["v1", "v2", "v3", "bad"]), st.integers(0, 1)
 faults = st.lists(st.sampled_from(["ok"] * 4 + ["refused", "dropped", "unanswered", "crash"]), max_size=10)
 some = st.integers(0, 1000)
 CHILDREN = [POD, CONFIG_MAP, CONTROLLER_REVISION, SERVICE, POD_GROUP]
+EXTRAS = [
+    plugin("in-place-update"),
+    plugin("start-order", after={"a": ["b"]}, workersAfterEntry="Running"),
+    plugin("volume-claims", templates=[claim()]),
+    plugin("autoscaler", {"roles": ["b"]}, maxReplicas=20),
+    plugin("role-rollout", maxUnavailableGroups=1, maxSkewPercent=25),
+]
 
 
 class Machine(RuleBasedStateMachine):
-    mode = "groups"
+    mode, offered = "groups", EXTRAS
 
     def __init__(self):
         super().__init__()
@@ -63,6 +73,7 @@ class Machine(RuleBasedStateMachine):
             for name, (image, workers) in self.shapes.items()
         ]
         chain = [plugin("routed", drainSeconds=self.drain[0]), *[plugin("cool")] * self.drain[1]]
+        chain += [each for each in self.extras if each["name"] != "role-rollout" or self.mode == "roles"]
         if self.hooked or self.mistake == "hook config":
             chain.append(plugin("warm", typo=1) if self.mistake == "hook config" else plugin("warm"))
         if self.mistake == "plugin name":
@@ -104,10 +115,11 @@ class Machine(RuleBasedStateMachine):
         policy=st.sampled_from(["RoleRecreate", "None", "ServingGroupRecreate"]),
         hooked=st.booleans(),
         drain=st.tuples(st.sampled_from([0, 10, 10]), st.booleans()),
+        extras=st.tuples(*[st.booleans()] * len(EXTRAS)),
     )
-    def start(self, replicas, budget, policy, hooked, drain=(0, False)):
+    def start(self, replicas, budget, policy, hooked, drain=(0, False), extras=()):
         """`drain` is the route's seconds, and whether there is a drain hook."""
-        self.hooked, self.drain = hooked, drain
+        self.hooked, self.drain, self.extras = hooked, drain, list(compress(self.offered, extras))
         self.replicas, self.budget = min(replicas, 2) if self.mode == "roles" else replicas, budget
         self.policy = "RoleRecreate" if (self.mode, policy) == ("roles", "ServingGroupRecreate") else policy
         self.apply()
@@ -133,6 +145,11 @@ class Machine(RuleBasedStateMachine):
     def scale_role(self, name, replicas):
         self.counts[name] = replicas
         self.apply()
+
+    @precondition(lambda self: self.server.objects[ROLE_SCALE])
+    @rule(total=st.integers(0, 7))
+    def autoscale(self, total):
+        self.server.put(ROLE_SCALE, self.server.objects[ROLE_SCALE]["llm-b"] | {"spec": {"replicas": total}})
 
     @rule(name=st.sampled_from(["a", "b", None]), seconds=st.sampled_from([0, 700]))
     def scale_up_with_no_room(self, name, seconds):
@@ -286,8 +303,10 @@ class Machine(RuleBasedStateMachine):
             self.stop_fully_and_start((), restart=False)
 
 
-def machine(mode, without=()):
-    return type("Machine", (Machine,), {"mode": mode} | dict.fromkeys(without, lambda *_, **__: None))
+def machine(mode, without=(), offered=EXTRAS):
+    return type(
+        "Machine", (Machine,), {"mode": mode, "offered": offered} | dict.fromkeys(without, lambda *_, **__: None)
+    )
 
 
 @pytest.mark.parametrize("mode", ["groups", "roles", "availability", "resourceUtil"])
@@ -354,4 +373,4 @@ def test_a_broken_planner_is_caught(monkeypatch, module, name, broken, complaint
     slow = ("stop", "stop_fully_and_start", "break_spec", "fail_a_list", "set_ready_hook", "scale_up_with_no_room")
 
     with pytest.raises(AssertionError, match=complaint):
-        run_state_machine_as_test(machine("groups", without=slow), settings=until_caught)
+        run_state_machine_as_test(machine("groups", without=slow, offered=()), settings=until_caught)

@@ -38,3 +38,12 @@ def kthena(*arguments, stdin=b""):
         except SystemExit as stop:
             code = stop.code
     return Result(code, out.getvalue(), err.getvalue())
+
+
+def diff(folder, old, new, *flags):
+    """`kthena diff` of two manifests."""
+    for name, manifest in (("old", old), ("new", new)):
+        (folder / name).write_text(json.dumps(manifest))
+    result = kthena("diff", folder / "old", folder / "new", *flags)
+    assert result.out, result.err
+    return result

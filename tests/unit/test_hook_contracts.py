@@ -14,7 +14,7 @@ from kthena.plugins.chain_builder import ChainBuilder
 from kthena.plugins.class_checks import HOOKS, IO_HOOKS
 from kthena.plugins.registry import Registry
 from kthena.testing import Rejected, render
-from tests.support.specs import plugin, role, serving
+from tests.support.specs import BY_ROLE, plugin, role, serving, template
 
 CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps")
 NODE = Kind("v1", "Node", "nodes", namespaced=False)
@@ -120,8 +120,10 @@ class Asker(Plugin):
 
 
 def failure(hook, function):
-    """What a user is told when two groups come up and are scaled to one."""
-    manifests = [serving(plugins=[plugin("odd"), plugin("asker")], replicas=replicas) for replicas in (2, 1)]
+    """What a user is told when two groups of two replicas come up, and become one of one on another image."""
+    chain, strategy = [plugin("odd"), plugin("asker")], {"rolloutStrategy": BY_ROLE} if hook == "pace_roles" else {}
+    pods = {n: template("v1" if hook == "pin_replica" else f"v{n}") for n in (2, 1)}
+    manifests = [serving(role("a", n, pod=pod), plugins=chain, replicas=n, **strategy) for n, pod in pods.items()]
     with pytest.raises(UserError) as caught:
         impact(*manifests, Registry({"odd": implementing(hook, function), "asker": Asker}), [], [])
     return str(caught.value)
@@ -130,7 +132,8 @@ def failure(hook, function):
 @pytest.mark.parametrize("hook", sorted(HOOKS.keys() - IO_HOOKS))
 def test_a_crash_or_a_wrong_type_names_plugin_hook_and_cause(hook):
     assert f"plugin 'odd' failed in {hook}: KeyError: 'gpu'" in failure(hook, lambda self: {}["gpu"])
-    assert f"plugin 'odd' failed in {hook}: returned float, not " in failure(hook, lambda self: 1.5)
+    wrong = "gave 1j seconds" if hook == "update_in_place" else "returned complex, not "
+    assert f"plugin 'odd' failed in {hook}: {wrong}" in failure(hook, lambda self: 1j)
 
 
 def companion(kind="ConfigMap", **metadata):

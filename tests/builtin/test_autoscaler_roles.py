@@ -1,0 +1,240 @@
+"""`autoscaler` with `scope.roles`."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from kthena import Label
+from kthena.api import names
+from kthena.k8s.kinds import EVENT, POD
+from kthena.testing import Rejected, check_contract, render
+from plugins_builtin.autoscaler.health import HPA, SCALED_OBJECT
+from plugins_builtin.autoscaler.role_scale import ROLE_SCALE
+from tests.builtin.test_autoscaler import CPU, QUEUE, keda
+from tests.simulation.oracle import is_labelled, place
+from tests.simulation.scenarios import condition, each_state, running, uids
+from tests.support.hpa import MetricsApi, start_hpa_controller
+from tests.support.site import POD_GROUP
+from tests.support.specs import BY_ROLE, plugin, role, serving, template
+from tests.unit.command_line import kthena
+
+
+def of(name, **config):
+    return plugin("autoscaler", name and {"roles": [name]}, **{"maxReplicas": 12} | config)
+
+
+def model(*chain, groups=2, tag="v1", decodes=1, **spec):
+    roles = role("prefill"), role("decode", decodes, 1, template(tag))
+    return serving(*roles, replicas=groups, plugins=list(chain), **spec)
+
+
+def ask(simulation, count, name="decode"):
+    scale = simulation.server.objects[ROLE_SCALE][f"llm-{name}"]
+    simulation.server.put(ROLE_SCALE, scale | {"spec": {"replicas": count}})
+
+
+def counts(simulation, name="decode"):
+    """In each group, largest first."""
+    replicas = {place(pod) for pod in simulation.server.pods.values() if place(pod)[1] == name}
+    return sorted(Counter(group for group, _, _ in replicas).values(), reverse=True)
+
+
+def selected(simulation, selector):
+    wanted = dict(term.split("=") for term in selector.split(",")).items()
+    return sorted(name for name, pod in simulation.server.pods.items() if wanted <= pod["metadata"]["labels"].items())
+
+
+@pytest.mark.parametrize(("kind", "config"), [(HPA, {"metrics": [QUEUE]}), (SCALED_OBJECT, keda())])
+def test_a_role_gets_a_scale_target_and_a_scaler_that_points_at_it(kind, config):
+    rendered = check_contract(model(of("decode", **config)))
+
+    target = {"apiVersion": ROLE_SCALE.api_version, "kind": "RoleScale", "name": "llm-decode"}
+    assert rendered.get(kind.kind, "llm-decode")["spec"]["scaleTargetRef"] == target
+    assert rendered.get("RoleScale", "llm-decode")["spec"] == {"replicas": 2}
+
+
+def test_manifests_bring_the_crd_even_without_the_model_serving_crd():
+    printed = kthena("manifests", "--image", "x", "--no-crd").out
+
+    assert f"name: {ROLE_SCALE.resource}" in printed and printed.count("kind: CustomResourceDefinition") == 1
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_count_is_a_total_that_is_spread_evenly_and_restarts_no_survivor(seed):
+    pick = random.Random(seed)
+    groups = pick.randint(1, 4)
+    simulation = running(model(of("decode"), plugin("routed"), groups=groups))
+
+    for total in pick.sample(range(groups, 13), 5):
+        before = uids(simulation).items()
+        ask(simulation, total)
+        for _ in each_state(simulation, restarting=seed % 2):
+            pass
+
+        now, status = uids(simulation).items(), simulation.server.objects[ROLE_SCALE]["llm-decode"]["status"]
+        assert before <= now or now <= before
+        assert counts(simulation)[0] - counts(simulation)[-1] <= 1 and counts(simulation, "prefill") == [1] * groups
+        assert sum(counts(simulation)) == status["replicas"] == len(selected(simulation, status["selector"])) == total
+        assert simulation.status["availableReplicas"] == groups
+
+
+@pytest.mark.parametrize("strategy", [{}, {"rolloutStrategy": BY_ROLE}])
+def test_the_count_survives_a_rollout_a_stop_and_an_invalid_spec(strategy):
+    simulation = running(model(of("decode"), **strategy))
+    ask(simulation, 5)
+
+    for manifest, expected in (
+        (model(of("decode"), tag="v2", **strategy), [3, 2]),
+        (model(of("decode", maxReplicas="many"), tag="v2", **strategy), [3, 2]),
+        (model(of("decode"), tag="v2", annotations={names.STOP: "true"}, **strategy), []),
+        (model(of("decode"), tag="v2", **strategy), [3, 2]),
+        (model(of("decode"), tag="v2", groups=3, **strategy), [2, 2, 1]),
+    ):
+        simulation.settle()
+        simulation.server.apply(manifest)
+        simulation.restart()
+        simulation.settle()
+        assert counts(simulation) == expected
+
+
+def test_removing_the_plugin_returns_to_the_specs_count_through_a_drain():
+    simulation = running(model(of("decode"), route := plugin("routed", drainSeconds=10)))
+    ask(simulation, 5)
+    simulation.settle()
+
+    simulation.server.apply(model(route))
+    simulation.run()
+    assert counts(simulation) == [3, 2] and sum(map(is_labelled, simulation.server.pods.values())) == 4
+
+    simulation.settle()
+    assert counts(simulation) == [1, 1] and not simulation.server.objects[ROLE_SCALE]
+
+
+@pytest.mark.parametrize(
+    ("config", "spec", "asked", "total"),
+    [
+        ({}, {}, 0, 2),
+        ({}, {"decodes": 3, "group": {"gangPolicy": {"minRoleReplicas": {"decode": 2}}}}, 1, 4),
+        ({}, {}, 99, 12),
+        ({"ratio": {"role": "prefill", "max": 2.5}}, {}, 9, 5),
+        ({"ratio": {"role": "prefill", "min": 1.5}}, {}, 2, 3),
+    ],
+    ids=["one-in-each-group", "min-role-replicas", "max-replicas", "max-ratio", "min-ratio"],
+)
+def test_a_count_is_held_within_bounds_and_says_so(config, spec, asked, total):
+    simulation = running(model(of("decode", **config), **spec))
+
+    ask(simulation, asked)
+    simulation.settle()
+
+    assert sum(counts(simulation)) == total
+    assert f"decode gets {total} replicas, not {asked}" in condition(simulation, "ScalingLimited")["message"]
+
+
+def test_a_count_never_makes_the_spec_invalid():
+    name = "r" * 53
+    simulation = running(serving(role(name), plugins=[of(name)]))
+
+    ask(simulation, 12, name)
+    simulation.settle()
+
+    assert max(map(len, simulation.server.pods)) == 63 and len(simulation.server.pods) == 10
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_ratio_follows_the_other_role_whichever_entry_is_first(order):
+    simulation = running(model(*[of("prefill"), of("decode", ratio={"role": "prefill", "min": 2})][::order]))
+
+    ask(simulation, 3, "prefill")
+    simulation.settle()
+
+    assert (counts(simulation, "prefill"), counts(simulation)) == ([2, 1], [3, 3])
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_the_gang_does_not_wait_for_a_replica_that_does_not_fit(by_hand):
+    def members():
+        return simulation.server.objects[POD_GROUP]["llm-0"]["spec"]["minMember"]
+
+    simulation = running(model(*[of("decode")] * (not by_hand), groups=1))
+    simulation.full = True
+
+    simulation.server.apply(model(groups=1, decodes=2)) if by_hand else ask(simulation, 2)
+    simulation.run()
+    simulation.server.remove(POD, "llm-0-prefill-0-0")
+    simulation.restart()
+    simulation.run()
+    assert (len(simulation.server.pods), members()) == (5, 3)
+
+    simulation.full = False
+    simulation.settle()
+    # Replicas above the spec's count are never part of the gang.
+    assert members() == (5 if by_hand else 3)
+
+
+def test_a_scale_down_spares_the_workload_that_kueue_admitted():
+    simulation = running(model(of("decode"), plugin("kueue", queue="a"), groups=1, decodes=2))
+    ask(simulation, 3)
+    simulation.settle()
+
+    ask(simulation, 1)
+    simulation.settle()
+
+    assert counts(simulation) == [2]
+    assert "Workload llm-0 cannot shrink" in condition(simulation, "RolesScaled")["message"]
+
+
+def test_the_groups_selector_finds_one_pod_in_each_group_and_none_of_an_autoscaled_role():
+    simulation = running(model(of("prefill"), of(None, metrics=[CPU]), decodes=2))
+    simulation.server.report("llm-1-decode-0-0", "unready")
+
+    simulation.server.apply(model(of("prefill"), of(None, metrics=[CPU]), decodes=1))
+    simulation.quiesce()
+    simulation.settle()
+
+    assert selected(simulation, simulation.status["labelSelector"]) == ["llm-0-decode-0-0", "llm-1-decode-1-0"]
+
+
+@pytest.mark.parametrize(
+    ("chain", "message"),
+    [
+        ([of("decode"), of("prefill"), of(None, metrics=[CPU])], "HPAs whose selectors find the same pod all stop"),
+        ([of("decode"), of("decode", maxReplicas=3)], r"plugins\[1\].scope.roles: a second autoscaler of decode"),
+        ([of(None, metrics=[CPU]), of(None, metrics=[QUEUE])], r"plugins\[1\].config: a second autoscaler"),
+        ([of("decode", minReplicas=0, metrics=[QUEUE])], "a role cannot scale to 0"),
+        ([of("decode", ratio={"role": "decoder", "min": 1})], "config.ratio.role: 'decoder' names no role"),
+        ([of("decode", ratio={"role": "decode", "min": 1})], "decode has a ratio itself"),
+        ([of("decode", ratio={"role": "prefill", "min": 2, "max": 1})], "min no higher than max"),
+        ([of(None, metrics=[CPU], ratio={"role": "prefill", "min": 1})], "config.ratio: needs scope.roles"),
+    ],
+)
+def test_bad_config_is_named(chain, message):
+    with pytest.raises(Rejected, match=message):
+        render(model(*chain))
+
+
+@pytest.mark.last
+def test_the_real_hpa_controller_makes_decode_follow_its_queue(site, tmp_path):
+    def decodes(name):
+        return len(site.list(POD, {Label.NAME: name, Label.ROLE: "decode", Label.ENTRY: "true"}))
+
+    queue = {"metric": {"name": "waiting"}, "target": {"type": "AverageValue", "averageValue": "5"}}
+    metrics = {"pods": {"type": "Pods", "pods": queue}, "external": {"type": "External", "external": queue}}
+    api = MetricsApi(site, tmp_path, waiting=10)
+    start_hpa_controller(site)
+    for name, metric in metrics.items():
+        scaler = of("decode", metrics=[metric], behavior={"scaleDown": {"stabilizationWindowSeconds": 2}})
+        site.up(model(scaler, name=name))
+    first, history = site.uids("pods") | site.uids("external"), site.history()
+
+    for api.totals["waiting"], expected in ((25, 5), (15, 3), (10, 2)):
+        site.until(lambda: set(map(decodes, metrics)) == {expected}, f"{expected} decode replicas", "pods")  # noqa: B023
+        for name in metrics:
+            site.condition("Ready", True, name=name)
+
+    assert site.uids("pods") | site.uids("external") == first
+    assert list(history.created().values()) == [1] * 12
+    rescales = [each for each in site.list(EVENT) if each["reason"] == "SuccessfulRescale"]
+    assert sorted(each["message"].partition(";")[0] for each in rescales) == [f"New size: {n}" for n in "223355"]
+    assert [site.get(name=name)["metadata"]["generation"] for name in metrics] == [1, 1]

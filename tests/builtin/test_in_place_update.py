@@ -1,0 +1,174 @@
+import pytest
+
+from kthena import MODEL_SERVING
+from kthena.api import names
+from kthena.k8s.kinds import POD
+from kthena.testing import check_contract
+from tests.simulation.cluster import KEY, is_ready
+from tests.simulation.oracle import is_labelled
+from tests.simulation.scenarios import condition, each_state, running, uids
+from tests.support.site import image
+from tests.support.specs import BY_ROLE, plugin, role, rolling, serving, template
+from tests.unit.command_line import diff
+
+SIDECAR = {"name": "side", "image": "side:v1", "restartPolicy": "Always"}
+INIT = {"name": "fetch", "image": "fetch:v1"}
+
+
+def model(tag="v1", *also, init=(SIDECAR, INIT), groups=3, container=None, **spec):
+    pod = template(f"app:{tag}", pod={"initContainers": list(init)}, **container or {})
+    roles = role("prefill"), role("decode", workers=1, pod=pod)
+    return serving(*roles, replicas=groups, plugins=[plugin("in-place-update"), *also], **spec)
+
+
+def staged(strategy, **more):
+    return plugin("progressive-rollout", strategy=strategy, stepPercent=30, **more)
+
+
+def decode_images(simulation):
+    return {image(pod) for name, pod in simulation.server.pods.items() if "decode" in name}
+
+
+def serving_decodes(simulation):
+    return sum(is_ready(pod) and is_labelled(pod) for name, pod in simulation.server.pods.items() if "decode" in name)
+
+
+@pytest.mark.parametrize("restarting", [False, True])
+@pytest.mark.parametrize(
+    ("also", "spec", "fewest"),
+    [
+        ((), {}, 2),
+        ((), {"recoveryPolicy": "ServingGroupRecreate", "group": {"restartGracePeriodSeconds": 0}}, 2),
+        ((plugin("role-rollout", maxUnavailableGroups=1),), {"rolloutStrategy": BY_ROLE}, 2),
+        ((staged("resourceUtil"),), {}, 2),
+        ((plugin("kueue", queue="a"), plugin("warm")), {}, 2),
+    ],
+    ids=["groups", "group-recreate", "roles", "stages", "kueue-and-hook"],
+)
+def test_every_pod_stays_within_the_budget(also, spec, fewest, restarting):
+    simulation = running(model("v1", plugin("routed"), *also, **spec))
+    before = uids(simulation)
+
+    simulation.server.apply(model("v2", plugin("routed"), *also, **spec))
+
+    assert min(serving_decodes(simulation) for _ in each_state(simulation, restarting=restarting)) == fewest
+    assert uids(simulation) == before and decode_images(simulation) == {"app:v2"}
+    assert simulation.status["currentRevision"] == simulation.status["updateRevision"]
+    assert serving_decodes(simulation) == 3
+
+
+@pytest.mark.parametrize(
+    ("change", "is_in_place"),
+    [
+        ({"init": [SIDECAR | {"image": "side:v2"}, INIT]}, True),
+        ({"init": [SIDECAR, INIT | {"image": "fetch:v2"}]}, False),
+        ({"tag": "v2", "container": {"args": ["--more"]}}, False),
+        # Its default pull policy differs, and a pod's cannot be changed.
+        ({"tag": "latest"}, False),
+    ],
+    ids=["sidecar", "init-container", "arguments", "pull-policy"],
+)
+def test_only_the_images_of_long_running_containers_count_and_diff_agrees(change, is_in_place, tmp_path):
+    simulation = running(model())
+    before = uids(simulation)
+
+    simulation.server.apply(model(**change))
+    simulation.settle()
+
+    assert (uids(simulation) == before) == is_in_place
+    assert (
+        f"decode: 6 pods {'updated in place' if is_in_place else 'replaced'}"
+        in diff(tmp_path, model(), model(**change)).out
+    )
+
+
+@pytest.mark.parametrize(
+    ("also", "spec"),
+    [((), {"rolloutStrategy": rolling(maxUnavailable=0, maxSurge=1)}), ((staged("availability"),), {})],
+    ids=["surge", "stages"],
+)
+def test_a_strategy_that_loses_no_capacity_still_loses_none(also, spec):
+    simulation = running(model("v1", plugin("routed"), *also, **spec))
+
+    simulation.server.apply(model("v2", plugin("routed"), *also, **spec))
+
+    assert min(serving_decodes(simulation) for _ in each_state(simulation)) == 3
+    assert decode_images(simulation) == {"app:v2"}
+
+
+def test_a_replica_drains_first_is_patched_whole_and_is_warmed_again():
+    chain = plugin("routed", drainSeconds=10), plugin("warm")
+    simulation = running(model("v1", *chain, groups=1))
+    simulation.server.apply(model("v2", *chain, groups=1))
+    simulation.run()
+    assert (serving_decodes(simulation), decode_images(simulation)) == (0, {"app:v1"})
+
+    simulation.server.now += 11
+    simulation.hooks = "hang"
+    simulation.quiesce()
+    assert decode_images(simulation) == {"app:v2"}
+    simulation.run()
+    assert serving_decodes(simulation) == 0
+
+    simulation.hooks = "pass"
+    simulation.settle()
+    assert serving_decodes(simulation) == 1
+
+
+def test_a_pod_that_is_not_updated_in_time_is_replaced():
+    simulation = running(model(groups=1))
+    before = uids(simulation)
+    simulation.server.apply(model("v2", groups=1))
+    simulation.quiesce()
+
+    simulation.server.now += 599
+    assert simulation.quiesce() == []
+    simulation.server.now += 3
+    simulation.quiesce()
+    simulation.settle()
+
+    assert {name for name, _ in uids(simulation).items() - before.items()} == {"llm-0-decode-0-0", "llm-0-decode-0-1"}
+    assert decode_images(simulation) == {"app:v2"} and simulation.status["availableReplicas"] == 1
+
+
+def test_a_stage_that_fails_is_rolled_back():
+    chain = plugin("routed"), staged("resourceUtil", stageTimeoutSeconds=60)
+    simulation = running(model("v1", *chain))
+    before = uids(simulation)
+
+    simulation.server.apply(model("bad", *chain))
+    simulation.settle()
+
+    assert condition(simulation, "RolledOut")["reason"] == "RolledBack"
+    assert uids(simulation) == before and decode_images(simulation) == {"app:v1"} and serving_decodes(simulation) == 3
+
+
+def test_a_partition_holds_and_a_restart_still_replaces():
+    simulation = running(model(rolloutStrategy=rolling(partition=2)))
+    before = uids(simulation)
+
+    simulation.server.apply(model("v2", rolloutStrategy=rolling(partition=2)))
+    simulation.settle()
+    assert uids(simulation) == before and simulation.status["updatedReplicas"] == 1
+
+    simulation.server.now += 60
+    stamp = simulation.server.put(MODEL_SERVING, simulation.server.objects[MODEL_SERVING][KEY[1]])
+    asked = {names.RESTARTED_AT: stamp["metadata"]["creationTimestamp"]}
+    simulation.server.apply(model("v3", annotations=asked))
+    simulation.settle()
+    assert not uids(simulation).items() & before.items() and decode_images(simulation) == {"app:v3"}
+
+
+def test_a_real_server_takes_the_patch_and_nothing_is_deleted(site):
+    check_contract(model())
+    site.up(model())
+    before, history = site.uids(), site.history()
+
+    site.up(model("v2", init=[SIDECAR | {"image": "side:v2"}, INIT]))
+
+    assert site.uids() == before and history.fewest_ready(3) == 2
+    pod = site.get(POD, "llm-0-decode-0-1")
+    assert [each["image"] for each in pod["spec"]["initContainers"]] == ["side:v2", "fetch:v1"]
+    assert pod["status"]["containerStatuses"][0]["restartCount"] == 1
+    assert [each["reason"] for each in site.events() if each["type"] == "Warning"] == []
+    assert site.requests_after_touching_pods() == []
