@@ -77,7 +77,7 @@ class Controller(Contender):
 
     kind = MODEL_SERVING
 
-    def __init__(self, rig: Rig, command: Sequence[str | Path], plugins: int = 0) -> None:
+    def __init__(self, rig: Rig, command: Sequence[str | Path], plugins: Sequence[Object] = ()) -> None:
         super().__init__(rig)
         self._command, self._plugins = command, plugins
 

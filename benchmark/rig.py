@@ -22,7 +22,7 @@ from kthena.k8s.kinds import CRD, POD, Kind
 from kthena.k8s.objects import Object, find_condition
 from kthena.sandbox.binaries import find_binaries
 from kthena.sandbox.control_plane import CONTROLLER_USER, WITHOUT_KUBELETS, ControlPlane
-from kthena.sandbox.pod_status import running_status
+from kthena.sandbox.pod_status import has_new_image, running_status
 from kthena.sandbox.stub_crds import stand_in_crds
 
 # Without it a StatefulSet rolls one pod at a time.
@@ -39,6 +39,11 @@ class Seen(NamedTuple):
     counts_as: tuple[tuple[str, str], ...]
 
 
+def _image(pod: Object) -> str:
+    image: str = pod["spec"]["containers"][0]["image"]
+    return image
+
+
 class Rig:
     def __init__(self, plane: ControlPlane, client: Client, node_client: Client) -> None:
         self.plane, self.client, self._node_client = plane, client, node_client
@@ -47,7 +52,7 @@ class Rig:
         """By the first word of the name, and then by kind, by a ready pod's image, or by a ModelServing's status."""
         self._changed = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._handled: set[tuple[str, bool]] = set()
+        self._handled: set[tuple[str, str, bool]] = set()
 
     async def until(self, condition: Callable[[], object], timeout: float = 1800) -> None:
         async with asyncio.timeout(timeout):
@@ -78,10 +83,10 @@ class Rig:
     def _view(self, obj: Object) -> Seen:
         metadata, terminating = obj["metadata"], "deletionTimestamp" in obj["metadata"]
         counts_as = [] if terminating else [obj["kind"]]
-        if obj["kind"] == POD.kind and not terminating and find_condition(obj, "Ready"):
-            counts_as.append(obj["spec"]["containers"][0]["image"])
-        elif obj["kind"] == POD.kind and (metadata["uid"], terminating) not in self._handled:
-            self._handled.add((metadata["uid"], terminating))
+        if obj["kind"] == POD.kind and not terminating and find_condition(obj, "Ready") and not has_new_image(obj):
+            counts_as.append(_image(obj))
+        elif obj["kind"] == POD.kind and (due := (metadata["uid"], _image(obj), terminating)) not in self._handled:
+            self._handled.add(due)
             self._tasks.add(task := asyncio.create_task(self._act_as_node(obj, terminating)))
             task.add_done_callback(self._tasks.discard)
         elif obj["kind"] == MODEL_SERVING.kind and (status := obj.get("status")):

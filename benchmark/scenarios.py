@@ -199,10 +199,17 @@ async def many(make: Callable[[Rig], Contender], count: int, limit: float = 1800
         return figures
 
 
+async def in_place(pods: int) -> Figures:
+    async with warmed_up(lambda rig: Controller(rig, kthena_command("run"), [{"name": "in-place-update"}])) as subject:
+        await bring(subject, "create", ["llm"], pods // GROUP_PODS)
+        await subject.rig.quiet()
+        return {"roll": await bring(subject, "roll", ["llm"], pods // GROUP_PODS)}
+
+
 async def plugin_cpu(pods: int, plugins: int) -> Figures:
     """The controller's CPU seconds for a bring-up and a rollout."""
     command = kthena_command("run", workload.TRIVIAL_PLUGIN)
-    async with warmed_up(lambda rig: Controller(rig, command, plugins)) as subject:
+    async with warmed_up(lambda rig: Controller(rig, command, workload.trivial_chain(plugins))) as subject:
         before = subject.cpu_seconds()
         for verb in ("create", "roll"):
             await bring(subject, verb, ["llm"], pods // GROUP_PODS)

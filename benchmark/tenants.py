@@ -40,7 +40,7 @@ async def hanging_webhook(rig: Rig, silent_port: int) -> None:
 
 async def largest_group(rig: Rig, _: int) -> None:
     """As many pods in a group, and as many entries in the chain, as the limits allow."""
-    manifest = workload.model_serving("huge", 1, OLD_IMAGE, plugins=64)
+    manifest = workload.model_serving("huge", 1, OLD_IMAGE, workload.trivial_chain(64))
     manifest["spec"]["template"]["roles"][1]["workerReplicas"] = 4997
     await _create(rig, manifest)
 

@@ -26,6 +26,10 @@ class Trivial(Plugin):
         pod["metadata"]["labels"][self.key] = "yes"
 
 
+def trivial_chain(entries: int) -> list[Object]:
+    return [{"name": "trivial", "config": {"key": f"trivial-{index}"}} for index in range(entries)]
+
+
 def pod_spec(image: str) -> Object:
     container = {
         "name": "engine",
@@ -41,7 +45,7 @@ def pod_spec(image: str) -> Object:
     return {"nodeName": "node", "containers": [container], "volumes": [{"name": "models", "emptyDir": {}}]}
 
 
-def model_serving(name: str, groups: int, image: str, plugins: int = 0) -> Object:
+def model_serving(name: str, groups: int, image: str, chain: Sequence[Object] = ()) -> Object:
     template = {"spec": pod_spec(image)}
     roles = [
         {"name": role, "replicas": 1, "workerReplicas": workers, "entryTemplate": template, "workerTemplate": template}
@@ -49,12 +53,11 @@ def model_serving(name: str, groups: int, image: str, plugins: int = 0) -> Objec
     ]
     strategy = {"type": "ServingGroupRollingUpdate", "rollingUpdateConfiguration": {"maxUnavailable": "25%"}}
     spec = {"replicas": groups, "template": {"roles": roles}} | ({"rolloutStrategy": strategy} if groups >= 4 else {})
-    chain = [{"name": "trivial", "config": {"key": f"trivial-{index}"}} for index in range(plugins)]
     return {
         "apiVersion": MODEL_SERVING.api_version,
         "kind": MODEL_SERVING.kind,
         "metadata": {"name": name, "namespace": NAMESPACE},
-        "spec": spec | ({"plugins": chain} if chain else {}),
+        "spec": spec | ({"plugins": list(chain)} if chain else {}),
     }
 
 
