@@ -56,7 +56,7 @@ class BaseSandbox(ABC):
             cleanup.callback(self.stop_controller, kill=True)
             self.install_crds([crd()])
             self.admit(self._registry)
-            self.api.spawn(provision(self.api.client, self.folder / "volumes"))
+            self.api.spawn(provision(self.api.client))
             self._start_nodes()
             self._cleanup = cleanup.pop_all()
         return self

@@ -132,14 +132,16 @@ def test_a_count_is_held_within_bounds_and_says_so(config, spec, asked, total):
     assert f"decode gets {total} replicas, not {asked}" in condition(simulation, "ScalingLimited")["message"]
 
 
-def test_a_count_never_makes_the_spec_invalid():
-    name = "r" * 53
-    simulation = running(serving(role(name), plugins=[of(name)]))
+def test_a_count_never_makes_the_spec_invalid(site):
+    # A tenth replica would make a pod's name too long, by the rule that goes by the counts.
+    name = "n" * 50
+    site.up(serving(role("decode"), plugins=[of("decode")], name=name))
 
-    ask(simulation, 12, name)
-    simulation.settle()
+    site.patch(ROLE_SCALE, f"{name}-decode", {"spec": {"replicas": 12}}, "scale")
 
-    assert max(map(len, simulation.server.pods)) == 63 and len(simulation.server.pods) == 10
+    assert "decode gets 9 replicas, not 12" in site.condition("ScalingLimited", True, name=name)["message"]
+    site.until(lambda: len(site.uids(name)) == 9, "nine pods", name)
+    site.condition("Ready", True, name=name)
 
 
 @pytest.mark.parametrize("order", [1, -1])

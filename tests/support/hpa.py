@@ -68,7 +68,7 @@ class MetricsApi:
 
     async def _of_pods(self, request):
         name, query = request.match_info["metric"], {"labelSelector": request.query["labelSelector"]}
-        listed = await self._site.api.client.request("GET", POD.path(self._site.namespace), query)
+        listed = await self._site.api.client.request("GET", POD.path(self._site.namespace), params=query)
         ready = [pod["metadata"]["name"] for pod in listed["items"] if view_pod(pod).ready]
         each = {"metric": {"name": name}, "value": f"{1000 * self.totals[name] // max(1, len(ready))}m"}
         return _list(request, "MetricValueList", [each | {"describedObject": {"name": pod}} for pod in ready])
