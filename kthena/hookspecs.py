@@ -70,7 +70,7 @@ def on_pod_create(pod: Pod, ctx: PodContext) -> None:
 
 @hookspec(firstresult=True)
 def podgroup_strategy(
-    pods: Sequence[Pod], ctx: GroupContext, added: Collection[str], held: Sequence[Pod]
+    pods: Sequence[Pod], ctx: GroupContext, added: Collection[str], held: Sequence[Pod], from_scratch: bool
 ) -> Gang | None:
     """Says how a group is scheduled as a gang. The first answer in the chain wins.
 
@@ -78,7 +78,8 @@ def podgroup_strategy(
     exist before its pods. After a failure, no pod of that group is created.
 
     The gang must not wait for the role ids in `added`: they have joined a running group, and have yet to find nodes.
-    Nor for `held`: the pods that `hold_pod` keeps back, which are not among `pods`.
+    Nor for `held`: the pods that `hold_pod` keeps back, which are not among `pods`. `from_scratch` is true while some
+    are held and the group has no pod at all, so that a gang whose members are fixed can be formed anew.
     """
 
 
@@ -146,7 +147,7 @@ def deletion_cost(pods: Sequence[Pod], ctx: GroupContext) -> int | None:
 def role_replicas(totals: Mapping[str, int], ctx: Context) -> Mapping[str, int] | None:
     """Says how many replicas some roles should have over all groups, in place of the spec's count in each.
 
-    `totals` has every role: as an earlier plugin answered, else as last answered, else as the spec says. The core
+    `totals` has every role: as another plugin answers, else as last answered, else as the spec says. The core
     spreads each answer over the groups, within `minRoleReplicas` and its limits. Each group keeps one replica, and a
     role that the spec gives none gets none. After a failure, the last answers stand.
     """

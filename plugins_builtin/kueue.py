@@ -29,9 +29,10 @@ class Kueue(Plugin):
 
     @hookimpl
     def podgroup_strategy(
-        self, pods: Sequence[Pod], ctx: GroupContext, added: Collection[str], held: Sequence[Pod]
+        self, pods: Sequence[Pod], ctx: GroupContext, added: Collection[str], held: Sequence[Pod], from_scratch: bool
     ) -> Gang:
-        roster = _next_roster(pods, held, added, ctx)
+        # A Workload goes with its pods. The next one must not count a founder that now waits for the others.
+        roster = _next_roster(None if from_scratch else _Roster.stored(ctx), pods, held, added, ctx)
 
         def workload(pod: Pod) -> str:
             own = f"{ctx.group_name}-{_role_id(pod)}"
@@ -59,7 +60,9 @@ class Kueue(Plugin):
         # Kueue evicts a Workload that stays short of pods for as long as its `waitForPodsReady` allows.
         roster = _Roster.stored(ctx)
         if roster and ctx.role_id in roster.founders:
-            return f"Kueue's Workload {ctx.group_name} cannot shrink; `kthena rollout restart` starts a smaller one"
+            by_role = ctx.model_serving.spec.rolls_by_role
+            remedy = "stopping and resuming the ModelServing" if by_role else "`kthena rollout restart`"
+            return f"Kueue's Workload {ctx.group_name} cannot shrink; {remedy} starts a smaller one"
         return None
 
 
@@ -86,9 +89,11 @@ class _Roster(NamedTuple):
         }
 
 
-def _next_roster(pods: Sequence[Pod], held: Sequence[Pod], added: Collection[str], ctx: GroupContext) -> _Roster:
+def _next_roster(
+    stored: _Roster | None, pods: Sequence[Pod], held: Sequence[Pod], added: Collection[str], ctx: GroupContext
+) -> _Roster:
     shapes = {_role_id(pod): pod["metadata"]["labels"][Label.ROLE_TEMPLATE_HASH] for pod in (*pods, *held)}
-    by_role, stored = ctx.model_serving.spec.rolls_by_role, _Roster.stored(ctx)
+    by_role = ctx.model_serving.spec.rolls_by_role
     split = set(map(_role_id, pods)).intersection(map(_role_id, held))
     if stored is None:
         # In a role rollout, a shared Workload would keep the quota of each old replica, which its successor needs.

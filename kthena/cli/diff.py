@@ -83,7 +83,8 @@ def _as_json(result: Impact) -> Object:
     ]
     counts = {"fewestServing": result.fewest_serving, "mostExisting": result.most_existing}
     drains = {to_camel(key): value for key, value in asdict(result.drains).items()}
-    warnings = {"outage": result.outage, "onEmptyClaims": result.on_empty_claims, "holds": result.holds}
+    claims = {"onEmptyClaims": result.on_empty_claims, "deletedClaims": result.deleted_claims}
+    warnings = {"outage": result.outage, **claims, "holds": result.holds}
     return {"roles": roles, **counts, **warnings, "stages": result.stages, "drains": drains}
 
 
@@ -119,5 +120,8 @@ def _print(name: str, result: Impact) -> None:
     if empty := result.on_empty_claims:
         pods = f"{empty[0]} starts" if len(empty) == 1 else f"{len(empty)} pods, such as {empty[0]}, start"
         lines.append(f"  WARNING: {pods} on empty claims, unless earlier pods of the same names have left theirs")
+    if gone := result.deleted_claims:
+        claims = f"the claim {gone[0]} is" if len(gone) == 1 else f"{len(gone)} claims, such as {gone[0]}, are"
+        lines.append(f"  WARNING: {claims} deleted")
     lines += [f"  WARNING: {hold}" for hold in result.holds]
     print("\n".join(map(printable, lines)))

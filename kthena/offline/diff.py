@@ -1,5 +1,6 @@
 """What an edit would do to a running ModelServing, found by simulating it."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
@@ -59,6 +60,7 @@ class Impact:
     drains: Drains
     on_empty_claims: list[str]
     """The pods that start on a claim which is made for them."""
+    deleted_claims: list[str]
     holds: list[str]
     """What plugins keep from happening, for good."""
 
@@ -73,13 +75,14 @@ def impact(old: Object, new: Object, registry: Registry, old_others: Source, new
     serving, existing = [_serving(before)], [len(before.groups.units)]
     stages: list[str] = []
     drains: dict[tuple[int, ReplicaId | None], Draining] = {}
-    new_claims, on_empty_claims, holds = set[str](), dict[str, None](), list[str]()
+    claims, on_empty_claims, holds = defaultdict[str, set[str]](set), dict[str, None](), list[str]()
     for made in simulator.plans():
         holds = [each.message for each in made.effects.holds]
-        for write in (each for each in made.writes if each.verb == "create"):
+        for write in made.writes:
+            new_pod = write.body if write.verb == "create" and write.kind == POD else None
             if write.kind.resource == "persistentvolumeclaims":
-                new_claims.add(write.name)
-            elif write.kind == POD and write.body and new_claims.intersection(_claims(write.body)):
+                claims[write.verb].add(write.name)
+            elif new_pod and claims["create"].intersection(_claims(new_pod)):
                 on_empty_claims[write.name] = None
         drains |= {(each.decision.group, each.decision.replica): each for each in made.effects.draining}
         for call in made.effects.calls:
@@ -123,7 +126,8 @@ def impact(old: Object, new: Object, registry: Registry, old_others: Source, new
                 role.show(old_pod, fresh[POD, name])
     outage = min(serving) == 0 and serving[0] > 0
     counts, stages = (min(serving), max(existing)), list(dict.fromkeys(stages))
-    return Impact(list(roles.values()), *counts, outage, stages, _sum(drains.values()), list(on_empty_claims), holds)
+    warnings = list(on_empty_claims), sorted(claims["delete"]), holds
+    return Impact(list(roles.values()), *counts, outage, stages, _sum(drains.values()), *warnings)
 
 
 def _claims(pod: Object) -> list[str]:

@@ -14,6 +14,7 @@ from kthena.plan.health import is_due_for_restart
 from kthena.plan.in_place import choose_in_place
 from kthena.plan.parking import parked_after
 from kthena.plan.recovery import recover
+from kthena.plan.role_counts import handovers
 from kthena.plan.rollout.pace import pace, roll_decisions, within
 from kthena.plan.rollout.steering import Course, steer
 from kthena.plan.rollout.strategy import Strategy
@@ -40,6 +41,7 @@ def decide(assessment: Assessment) -> Decided:
         if ctx.may_roll:
             groups = _move(ctx, groups, course.strategy.roll_groups(ctx, groups), effects)
     groups = _within_groups(ctx, course.strategy, groups, effects)
+    effects.holds += handovers(ctx, groups)
     parked = parked_after(ctx, found, groups)
     seconds = course.steering.drain_seconds if course.steering else None
     groups = drain(ctx, found, groups, seconds, effects)

@@ -11,7 +11,6 @@ from kthena.plan.context import PlanContext
 from kthena.plan.health import assess_group, is_due_for_restart
 from kthena.plan.units import Fleet, Group, Replica
 from kthena.plugins.instance import HookError
-from kthena.state.in_place import is_switching
 from kthena.state.observed_units import ReplicaId
 from kthena.state.record import Teardown
 
@@ -79,5 +78,4 @@ def _deadlines(
 
 
 def _is_sound(replica: Replica) -> bool:
-    pods = replica.pods.values()
-    return replica.intact and not any(pod.finished or (pod.update_deadline and is_switching(pod.body)) for pod in pods)
+    return replica.intact and not any(pod.finished for pod in replica.pods.values())

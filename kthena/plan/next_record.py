@@ -7,7 +7,7 @@ from kthena.plan.assess import RECORD_TEXT
 from kthena.plan.context import PlanContext, Recovery
 from kthena.plan.own_config_maps import store
 from kthena.plan.status.findings import Findings
-from kthena.plan.units import revisions_in_use
+from kthena.plan.units import Fleet, Group, revisions_in_use
 from kthena.state.record import Parked, Record, annotations_digest
 from kthena.state.record_format import DATA_KEY, encode
 
@@ -36,8 +36,15 @@ def next_record(findings: Findings, parked: Parked, kinds: frozenset[Kind]) -> R
         recovery=_recovery(ctx),
         parked=parked,
         totals=dict(ctx.totals),
+        size=_size(ctx, progress.groups),
         unknown=ctx.record.unknown,
     )
+
+
+def _size(ctx: PlanContext, groups: Fleet[Group]) -> int:
+    if not ctx.valid:
+        return ctx.record.size
+    return max(ctx.spec.replicas, ctx.record.size if len(groups.regular) > ctx.spec.replicas else 0)
 
 
 def _recovery(ctx: PlanContext) -> tuple[str, int] | None:

@@ -54,11 +54,12 @@ class _RoleStates(Mapping[str, RoleState]):
         if role not in self._states:
             fleets = [group.roles[role] for group in self._groups if role in group.roles]
             free = [each for fleet in fleets for each in fleet.staying if each.ordinal not in fleet.protected]
+            unplaced = sum(each.record.added and not each.surge for each in free)
             self._states[role] = RoleState(
                 desired=self._totals[role],
                 replicas=sum(len(fleet.staying) for fleet in fleets),
                 changed=role in self._edited or any(each.outdated for each in free),
-                unprotected=max(0, self._totals[role] - sum(len(fleet.protected) for fleet in fleets)),
+                unprotected=max(0, self._totals[role] - unplaced - sum(len(fleet.protected) for fleet in fleets)),
                 updated=sum(each.available and not each.outdated for each in free),
             )
         return self._states[role]

@@ -25,7 +25,7 @@ def backoff(rebuilds: int) -> float:
 
 
 def recover(ctx: PlanContext, group: Group, effects: Effects) -> Group:
-    tracked = {each.id: _track_failures(ctx, each, effects) for each in group.replicas if each.teardown is None}
+    tracked = {each.id: _track_failures(ctx, group, each, effects) for each in group.replicas if each.teardown is None}
     changed = {each.id: tracked[each.id] for each in group.replicas if tracked.get(each.id, each.record) != each.record}
     if changed:
         group = assess_group(ctx, group.observed.with_replicas(changed))
@@ -76,9 +76,9 @@ def _is_failing(ctx: PlanContext, pod: PodView, forgiven: int | None) -> bool:
     return pod.finished or pod.down or (pod.restarted and forgiven != pod.restarts)
 
 
-def _track_failures(ctx: PlanContext, replica: Replica, effects: Effects) -> ReplicaRecord:
+def _track_failures(ctx: PlanContext, group: Group, replica: Replica, effects: Effects) -> ReplicaRecord:
     record, before, pods = replica.record, replica.record.health, replica.pods.values()
-    if record.in_place and not _is_settling(replica, *record.in_place, effects):
+    if record.in_place and not _is_settling(group, replica, *record.in_place, effects):
         record = record._replace(in_place=None)
     if replica.ready and before == _NONE and not any(pod.restarts for pod in pods):
         return record
@@ -105,9 +105,10 @@ def _track_failures(ctx: PlanContext, replica: Replica, effects: Effects) -> Rep
     return record._replace(health=after)
 
 
-def _is_settling(replica: Replica, revision: str, deadline: float, effects: Effects) -> bool:
-    """Its pods restart one by one after an update in place, and one may crash on meeting a peer that has yet to."""
-    return revision == replica.revision and not replica.ready and effects.waits_until(deadline)
+def _is_settling(group: Group, replica: Replica, revision: str, deadline: float, effects: Effects) -> bool:
+    """Pods that were updated together restart one by one, and any of them may crash when a peer does."""
+    together = (each for each in group.replicas if each.record.in_place == (revision, deadline))
+    return revision == replica.revision and not all(each.ready for each in together) and effects.waits_until(deadline)
 
 
 def _missing(ctx: PlanContext, group: Group, replicas: Sequence[Replica]) -> list[str]:

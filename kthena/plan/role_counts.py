@@ -1,12 +1,12 @@
 """The roles that a plugin counts: their totals, and each group's share of them."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 from kthena.api.validation import MAX_GROUP_PODS
-from kthena.plan.actions import Effects
+from kthena.plan.actions import Effects, Hold
 from kthena.plan.cache import CacheSession
 from kthena.plan.context import PlanContext
 from kthena.plan.health import assess_group
@@ -33,6 +33,7 @@ def find_totals(live: LiveSpec, last: Mapping[str, int], cache: CacheSession, ef
 
 
 def _bounded(live: LiveSpec, totals: Mapping[str, int]) -> dict[str, int]:
+    """Each total, raised to what the groups need, and cut to the largest that validation would pass in the spec."""
     spec, groups = live.serving.spec, max(1, live.serving.spec.replicas)
     minimums = (spec.template.gang_policy and spec.template.gang_policy.min_role_replicas) or {}
     bounded, largest = {}, dict[str, int]()
@@ -59,6 +60,17 @@ def with_shares(ctx: PlanContext, groups: Fleet[Group]) -> Fleet[Group]:
     return replace(groups, units=units)
 
 
+def handovers(ctx: PlanContext, groups: Fleet[Group]) -> Iterator[Hold]:
+    """Says where a group keeps more than its part, which lasts for as long as another's replicas find no node."""
+    for role, total in ctx.totals.items():
+        due = -(-total // max(1, ctx.spec.replicas))
+        for group in groups.staying:
+            if (kept := dict(group.observed.record.shares).get(role, 0)) > due:
+                what = f"group {ctx.group_name(group.ordinal)} keeps {kept} {role} replicas where {due} would do"
+                why = "the other groups' are not available yet; if they lack room, lower the role's count"
+                yield Hold("RolesScaled", "HandingOver", role, f"{what}: {why}")
+
+
 def _uneven_shares(ctx: PlanContext, groups: Sequence[Group], role: str) -> dict[int, int]:
     """By ordinal, the shares that are above the even one."""
     even, remainder = divmod(ctx.totals[role], max(1, ctx.spec.replicas))
@@ -70,13 +82,16 @@ def _uneven_shares(ctx: PlanContext, groups: Sequence[Group], role: str) -> dict
         return sum(each.available for each in replicas(group)) if group.can_serve else 0
 
     def claim(group: Group) -> tuple[int, ...]:
-        """The remainder stays where it is, since moving a replica restarts it."""
+        """Who gets the remainder: first who had it, then who has the pods, since moving a replica restarts it."""
         had_more = dict(group.observed.record.shares).get(role, 0) > even
         in_use = sum(not each.draining for each in replicas(group))
         return had_more, min(len(replicas(group)), even + 1), in_use, available(group), group.current, -group.ordinal
 
     ranked = sorted((group for group in groups if not group.surge), key=claim, reverse=True)
     shares = {group.ordinal: even + 1 for group in ranked[:remainder]}
+    if remainder and len(groups) > ctx.spec.replicas and any(group.outdated for group in groups):
+        # A group that is made ahead of its predecessor's end may take the place of one with the larger share.
+        shares |= {group.ordinal: even + 1 for group in groups if group.current}
     # When a group is added, the others give up their replicas only as fast as its own come up.
     lacking = ctx.totals[role] - sum(min(available(each), shares.get(each.ordinal, even)) for each in groups)
     for group in ranked:

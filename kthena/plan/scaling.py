@@ -11,18 +11,19 @@ from kthena.plan.parking import GROUPS, parked_at, parked_replica
 from kthena.plan.units import Fleet, Group, Replica, U
 from kthena.plugins.instance import HookError
 from kthena.render.blueprint import Blueprint
+from kthena.state.objects import ObjectView
 
 
 def scale_groups(ctx: PlanContext, groups: Fleet[Group], current: str, effects: Effects) -> Proposal[Group]:
     """`current` is the revision that the groups which are behind are on."""
-    ordinals, kept = _grow(groups, is_parked=GROUPS in ctx.record.parked)
+    ordinals, kept = _grow(groups, groups_with_state(ctx, groups), is_parked=GROUPS in ctx.record.parked)
     wanted = ((ordinal, revision_for_new_group(ctx, groups, ordinal, current)) for ordinal in ordinals)
     return Proposal(
         "the number of groups",
         keep=kept,
         create=first_to_create(ctx, groups, wanted),
         remove=expendable_groups(ctx, groups, groups.regular, groups.budget.desired, effects),
-        scaled=True,
+        scaled=ctx.record.size > groups.budget.desired,
         # In a rollout the strategy removes surge groups. While that is paused or refused, it is done here.
         retires_surge=not ctx.may_roll and sum(group.surge for group in groups.staying) > groups.budget.max_surge,
     )
@@ -66,7 +67,8 @@ def scale_role(ctx: PlanContext, group: Group, role: str, effects: Effects) -> P
     desired = replicas.budget.desired
     if len(replicas.units) == desired and not any(replica.surge for replica in replicas.units):
         return None
-    ordinals, kept = _grow(replicas, is_parked=role in ctx.record.parked and ctx.rules.mixes_revisions)
+    is_parked = role in ctx.record.parked and ctx.rules.mixes_revisions
+    ordinals, kept = _grow(replicas, _replicas_with_state(ctx, group, role), is_parked=is_parked)
     revisions = ((ordinal, _revision_for_new_replica(ctx, group, role, ordinal)) for ordinal in ordinals)
     removable, in_spec = replicas.regular if desired else replicas.staying, ctx.spec.role(role) is not None
     pinned = _pinned(ctx, group, removable, desired, effects) if in_spec and len(removable) > desired else []
@@ -112,7 +114,26 @@ def _revision_for_new_replica(ctx: PlanContext, group: Group, role: str, ordinal
     return next((each for each in behind[:1] or alike if ctx.revisions.can_render(each, role)), None)
 
 
-def _grow(fleet: Fleet[U], *, is_parked: bool) -> tuple[list[int], list[U]]:
+def groups_with_state(ctx: PlanContext, groups: Fleet[Group]) -> Iterator[int]:
+    """The free ordinals that retained companions wait at. None under a partition, which goes by the lowest ordinals."""
+    if not (groups.budget.partition or _partitions_roles(ctx)):
+        free = ctx.holdings.groups.keys() - {group.ordinal for group in groups.units}
+        yield from sorted(ordinal for ordinal in free if any(_retained(ctx, ordinal)))
+
+
+def _replicas_with_state(ctx: PlanContext, group: Group, role: str) -> Iterator[int]:
+    if not group.roles[role].budget.partition:
+        ids = ((each.role_id or "").rpartition("-") for each in _retained(ctx, group.ordinal))
+        found = {int(ordinal) for name, _, ordinal in ids if name == role and ordinal.isdecimal()}
+        yield from sorted(found - {replica.ordinal for replica in group.roles[role].units})
+
+
+def _retained(ctx: PlanContext, group: int) -> Iterator[ObjectView]:
+    companions = members.companions.values() if (members := ctx.holdings.groups.get(group)) else ()
+    return (each for each in companions if each.retained_until is not None and not each.terminating)
+
+
+def _grow(fleet: Fleet[U], with_state: Iterable[int], *, is_parked: bool) -> tuple[list[int], list[U]]:
     """The ordinals to add, and the surge units in their way, which are kept instead. A leaving unit still counts."""
     short = fleet.budget.desired - sum(not unit.surge for unit in fleet.units)
     if short <= 0:
@@ -123,6 +144,9 @@ def _grow(fleet: Fleet[U], *, is_parked: bool) -> tuple[list[int], list[U]]:
         return (n for n in count(start) if n not in units or (units[n].surge and not units[n].leaving))
 
     chosen = list(islice(usable(0), short))
+    if first := list(islice(with_state, short - sum(n in units for n in chosen))):
+        # After a scale-down that left a gap, the lowest ordinal would start on empty claims beside full ones.
+        chosen = sorted([*dict.fromkeys([*(n for n in chosen if n in units), *first, *chosen])][:short])
     # Parked units come back on the first ordinals, in whatever order those fall free.
     if not is_parked and any(units[ordinal].outdated for ordinal in fleet.protected):
         # The partition protects the lowest ordinals, so a new lower one would take protection from an old unit.

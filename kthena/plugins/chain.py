@@ -169,9 +169,16 @@ class Chain:
             _trail.reset(token)
 
     def podgroup_strategy(
-        self, pods: Sequence[Pod], ctx: GroupContext, added: Collection[str] = (), held: Sequence[Pod] = ()
+        self,
+        pods: Sequence[Pod],
+        ctx: GroupContext,
+        added: Collection[str] = (),
+        held: Sequence[Pod] = (),
+        from_scratch: bool = False,
     ) -> ResolvedGang | None:
-        gang: _AuthoredGang | None = self._hooks.podgroup_strategy(pods=pods, ctx=ctx, added=added, held=held)
+        gang: _AuthoredGang | None = self._hooks.podgroup_strategy(
+            pods=pods, ctx=ctx, added=added, held=held, from_scratch=from_scratch
+        )
         if gang is None:
             return None
         instance = gang.author
@@ -204,16 +211,21 @@ class Chain:
     def role_replicas(
         self, totals: Mapping[str, int], ctx: Context, bounded: Callable[[Mapping[str, int]], dict[str, int]]
     ) -> tuple[dict[str, int], list[HookError]]:
-        """The answers by role. Each plugin sees those before it, as `bounded` leaves them."""
-        answers, errors, check = dict[str, int](), [], partial(checks.role_counts, roles=totals)
-        for instance in self.implementing("role_replicas"):
+        """The answers by role. Each plugin sees the others', as `bounded` leaves them."""
+        instances, check = self.implementing("role_replicas"), partial(checks.role_counts, roles=totals)
+        answers, errors = dict[PluginInstance, dict[str, int]](), dict[PluginInstance, HookError]()
+
+        def merged(without: PluginInstance | None = None) -> dict[str, int]:
+            return bounded({role: n for each, own in answers.items() if each is not without for role, n in own.items()})
+
+        # All but the last are asked again, so that the order of the entries changes no answer.
+        for instance in (*instances, *instances[:-1]):
             try:
-                answers = bounded(
-                    answers | instance.call("role_replicas", check, totals={**totals, **answers}, ctx=ctx)
-                )
+                others = {**totals, **merged(without=instance)}
+                answers[instance] = instance.call("role_replicas", check, totals=others, ctx=ctx)
             except HookError as error:
-                errors.append(error)
-        return answers, errors
+                errors[instance] = error
+        return merged(), list(errors.values())
 
     def pace_roles(self, ctx: ServingContext) -> Answers[Pace]:
         return self._collect("pace_roles", ctx, lambda _, result: checks.pace(result, ctx.roles))
@@ -360,6 +372,7 @@ class Chain:
         ctx: GroupContext,
         added: Collection[str],
         held: Sequence[Pod],
+        from_scratch: bool,
     ) -> Prepared:
         def check(result: object) -> Gang | None:
             gang = checks.gang(result)
@@ -371,8 +384,15 @@ class Chain:
             )
 
         scoped = _in_scope(instance, pods)
-        arguments = {"pods": clone(scoped), "ctx": ctx, "added": added, "held": clone(_in_scope(instance, held))}
-        return (arguments, check) if scoped or arguments["held"] or not instance.scope.roles else None
+        later = _in_scope(instance, held)
+        arguments = {
+            "pods": clone(scoped),
+            "ctx": ctx,
+            "added": added,
+            "held": clone(later),
+            "from_scratch": from_scratch,
+        }
+        return (arguments, check) if scoped or later or not instance.scope.roles else None
 
     def _prepare_deletion_cost(self, instance: PluginInstance, pods: Sequence[Pod], ctx: GroupContext) -> Prepared:
         scoped = _in_scope(instance, pods)

@@ -17,6 +17,8 @@ def retain(obj: Object, *, until: Iterable[End] = ()) -> Object:
     - `Dropped`: its unit is up, and no hook returns it any more.
     - `Scaled`: a lowered count has removed its unit.
     - `Deleted`: the ModelServing is deleted. Without this it has no owner, and one of the same name takes it back.
+
+    Without `Dropped`, one that a group or role replica no longer asks for is kept for good.
     """
     ends = sorted(set(until))
     if not set(ends) <= set(get_args(End)):

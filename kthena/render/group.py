@@ -25,6 +25,8 @@ class Slot(NamedTuple):
     added: bool = False
     held: frozenset[int] = frozenset()
     """The worker indexes of the pods that are not to be made yet."""
+    from_scratch: bool = False
+    """Some are held, and the group has no pod."""
 
 
 @dataclass
@@ -76,7 +78,9 @@ def _pods_and_gang(
     gangs = []
     for source in sorted(by_source or [blueprint], key=lambda source: source is blueprint):
         source_ctx = _spanning(source.group_context(ctx.cluster, ctx.group_index), slots)
-        if gang := source.chain.podgroup_strategy(everyone, source_ctx, added, held):
+        if gang := source.chain.podgroup_strategy(
+            everyone, source_ctx, added, held, any(slot.from_scratch for slot in slots)
+        ):
             gangs.append((gang, by_source.get(source, [])))
     for gang, members in gangs:
         for declared in gang.objects:

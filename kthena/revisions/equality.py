@@ -107,18 +107,29 @@ def instances_for(data: RevisionData, live: Sequence[PluginInstance], builder: C
 def _with_live_fields(
     stored: Sequence[PluginInstance], live: Sequence[PluginInstance], builder: ChainBuilder
 ) -> list[PluginInstance]:
-    unmatched = list(live)
     instances = []
-    for instance in stored:
-        counterpart = next((other for other in unmatched if other.name == instance.name), None)
-        if counterpart is not None:
-            unmatched.remove(counterpart)
+    for instance, counterpart in zip(stored, _counterparts(stored, live), strict=True):
         if counterpart is None or counterpart.plugin is None or not isinstance(instance.entry.config or {}, dict):
             instances.append(instance)
             continue
         keys = live_fields(type(counterpart.plugin)).values()
         config = {key: value for key, value in (instance.entry.config or {}).items() if key not in keys}
         config |= {key: value for key, value in (counterpart.entry.config or {}).items() if key in keys}
+        if instance.plugin is not None and instance.meaning == counterpart.meaning:
+            # They make the same pods, so the fields that a plugin leaves out of its dump are taken live too.
+            config = counterpart.entry.config
         merged = builder.instance(PluginEntry(name=instance.name, config=config or None, scope=instance.entry.scope))
         instances.append(merged if merged.plugin else instance)
     return instances
+
+
+def _counterparts(stored: Sequence[PluginInstance], live: Sequence[PluginInstance]) -> list[PluginInstance | None]:
+    """For each stored entry a live one of its name: that with the same scope, or else the next that is left."""
+    unmatched, found = list(live), list[PluginInstance | None]([None] * len(stored))
+    for any_scope in (False, True):
+        for index, instance in enumerate(stored):
+            alike = (x for x in unmatched if x.name == instance.name and (any_scope or x.scope == instance.scope))
+            if found[index] is None and (other := next(alike, None)):
+                found[index] = other
+                unmatched.remove(other)
+    return found

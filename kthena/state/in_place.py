@@ -17,6 +17,8 @@ class ImageUpdate(BaseModel):
     deadline: int
     restarts: dict[str, int]
     """For each container that an update has restarted, its restart count on the new image."""
+    replaced: dict[str, str | None] = {}
+    """The ids of the containers that ran the old images. Counts alone will not do: a node's reboot can reset them."""
 
     @classmethod
     def of(cls, pod: Object) -> "ImageUpdate | None":
@@ -29,16 +31,19 @@ class ImageUpdate(BaseModel):
     @classmethod
     def changing(cls, pod: Object, containers: Collection[str], deadline: int) -> "ImageUpdate":
         """For a change to the images of these containers. One that has never run starts with no restart."""
-        restarts = earlier.restarts if (earlier := cls.of(pod)) else {}
+        earlier = cls.of(pod)
+        restarts, replaced = (earlier.restarts, earlier.replaced) if earlier else ({}, {})
         for each in container_statuses(pod):
             if each["name"] in containers and (each.get("lastState") or "waiting" not in each.get("state", {})):
                 restarts[each["name"]] = each.get("restartCount", 0) + 1
-        return cls(deadline=deadline, restarts=restarts)
+                replaced[each["name"]] = each.get("containerID")
+        return cls(deadline=deadline, restarts=restarts, replaced=replaced)
 
     def awaits(self, status: Object) -> bool:
         """Whether that container has yet to start on its new image."""
         count: int = status.get("restartCount", 0)
-        return count < self.restarts.get(status["name"], 0)
+        is_old = status.get("containerID") == self.replaced.get(status["name"])
+        return is_old and count < self.restarts.get(status["name"], 0)
 
     def explains(self, status: Object) -> bool:
         """Whether the update is the reason for the last exit of that container."""

@@ -63,7 +63,7 @@ class ReplicaRecord(NamedTuple):
     """A lowered count is the reason for its removal."""
     in_place: tuple[str, int] | None = None
     """A revision and a deadline. With an `UPDATE` teardown, its own or its group's, its pods get that revision's images
-    and are not deleted. Once it is on that revision, restarts are no failure until it is ready or the time is up."""
+    and are not deleted. On that revision, no restart is a failure until all with this mark are ready or time is up."""
     draining: bool = False
     drained_at: float | None = None
     held_since: float | None = None
@@ -141,6 +141,8 @@ class Record:
     parked: Parked = field(default_factory=dict)
     totals: dict[str, int] = field(default_factory=dict)
     """The last answers to `role_replicas`."""
+    size: int = 0
+    """The spec's number of groups, or the higher one that it was lowered from until the excess has been removed."""
     unknown: bytes = b""
 
 

@@ -18,7 +18,7 @@ DATA_KEY = "record"
 # Far above any real record. An edited range of ordinals must not be able to exhaust our memory.
 _MAX_UNITS = 4 * MAX_PODS
 # These came after the first release, which stores every other top-level key even at its default.
-_OMITTED_AT_DEFAULT = ("chain", "recovery", "parked", "totals")
+_OMITTED_AT_DEFAULT = ("chain", "recovery", "parked", "totals", "size")
 _T = TypeVar("_T", bound=Hashable)
 
 
@@ -117,6 +117,7 @@ class _Record(_Stored):
     recovery: tuple[Literal["None", "RoleRecreate", "ServingGroupRecreate"], int] | None = None
     parked: Parked = {}
     totals: dict[str, NonNegativeInt] = {}
+    size: NonNegativeInt = 0
 
 
 class _Version(_Stored):

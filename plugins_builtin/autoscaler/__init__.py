@@ -16,7 +16,7 @@ from kthena import (
     hookimpl,
 )
 from plugins_builtin.autoscaler.config import Behavior, Count, Keda, Metric, Positive, Ratio
-from plugins_builtin.autoscaler.health import HPA, SCALED_OBJECT, role_scale_ready, scaling_limited, scaling_ready
+from plugins_builtin.autoscaler.health import HPA, SCALED_OBJECT, role_scale_ready, scaling_ready, within_bounds
 from plugins_builtin.autoscaler.role_scale import DEFINITION, ROLE_SCALE, asked_for, role_scale, scale_name
 
 # KEDA puts its HPA's name in a label, so "keda-hpa-" and ours must fit in 63 characters.
@@ -94,8 +94,9 @@ class Autoscaler(Plugin):
 
     @hookimpl
     def serving_companions(self, ctx: ServingContext) -> Iterator[dict[str, Any]]:
+        per_group = {role.name: role.replicas for role in ctx.model_serving.spec.template.roles}
         for role in _roles(ctx, ctx.scope):
-            yield role_scale(ctx.model_serving.name, role, ctx.roles[role])
+            yield role_scale(ctx.model_serving.name, role, ctx.roles[role], per_group[role])
         for name, spec in self._scalers(ctx, ctx.scope):
             kind = self._kind
             yield {"apiVersion": kind.api_version, "kind": kind.kind, "metadata": {"name": name}, "spec": spec}
@@ -112,7 +113,7 @@ class Autoscaler(Plugin):
             verdicts += (scaling_ready(entry._kind, *each, ctx.cluster) for each in entry._scalers(ctx, scope))
         if verdicts:
             yield min(verdicts, key=lambda each: each.status is True)
-        yield from scaling_limited(roles, ctx)
+        yield from within_bounds(roles, ctx)
 
     def _group_problems(self, ctx: Context) -> Iterator[Problem]:
         # An HPA with no metrics scales on CPU, which says little about a GPU server.

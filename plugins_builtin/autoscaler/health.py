@@ -1,4 +1,4 @@
-"""`ScalingReady`, from the status of the HPA or the ScaledObject, and `ScalingLimited`."""
+"""`ScalingReady`, from the status of the HPA or the ScaledObject, and `ScalingWithinBounds`."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -49,14 +49,14 @@ def role_scale_ready(name: str, cluster: Cluster) -> Condition:
     return _leaf(True)
 
 
-def scaling_limited(roles: Iterable[str], ctx: ServingContext) -> Iterator[Condition]:
+def within_bounds(roles: Iterable[str], ctx: ServingContext) -> Iterator[Condition]:
     counts = ((role, asked_for(ctx.model_serving.name, role, ctx.cluster), ctx.roles[role].desired) for role in roles)
     limited = [
         f"{role} gets {got} replicas, not {asked}" for role, asked, got in counts if got and asked not in (None, got)
     ]
     if limited:
         bounds = "minReplicas, maxReplicas, ratio, minRoleReplicas or one in each group, and the limits on size"
-        yield Condition("ScalingLimited", True, "OutOfBounds", f"{'; '.join(limited)}. The bounds are {bounds}")
+        yield Condition("ScalingWithinBounds", False, "OutOfBounds", f"{'; '.join(limited)}. The bounds are {bounds}")
 
 
 def _leaf(status: bool, reason: str = "Ready", message: str = "") -> Condition:

@@ -59,15 +59,15 @@ def scale_name(serving: str, role: str) -> str:
     return f"{serving}-{role}"
 
 
-def role_scale(serving: str, role: str, state: RoleState) -> dict[str, Any]:
+def role_scale(serving: str, role: str, state: RoleState, per_group: int) -> dict[str, Any]:
     """It is retained, so its `spec` is only where the count starts, and the count outlives a stop."""
     selector = f"{Label.ENTRY}=true,{Label.NAME}={serving},{Label.ROLE}={role}"
     scale = {
         "apiVersion": ROLE_SCALE.api_version,
         "kind": ROLE_SCALE.kind,
         "metadata": {"name": scale_name(serving, role)},
-        # An HPA never scales up from 0.
-        "spec": {"replicas": max(1, state.desired)},
+        # With no groups yet, it starts at one group's count.
+        "spec": {"replicas": state.desired or per_group},
         "status": {"desiredReplicas": state.desired, "replicas": state.replicas, "selector": selector},
     }
     return retain(scale, until=["Dropped", "Deleted"])

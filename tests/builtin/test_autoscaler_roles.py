@@ -12,11 +12,12 @@ from kthena.testing import Rejected, check_contract, render
 from plugins_builtin.autoscaler.health import HPA, SCALED_OBJECT
 from plugins_builtin.autoscaler.role_scale import ROLE_SCALE
 from tests.builtin.test_autoscaler import CPU, QUEUE, keda
+from tests.simulation.cluster import is_ready
 from tests.simulation.oracle import is_labelled, place
 from tests.simulation.scenarios import condition, each_state, running, uids
 from tests.support.hpa import MetricsApi, start_hpa_controller
 from tests.support.site import POD_GROUP
-from tests.support.specs import BY_ROLE, plugin, role, serving, template
+from tests.support.specs import BY_ROLE, plugin, role, rolling, serving, template
 from tests.unit.command_line import kthena
 
 
@@ -129,7 +130,7 @@ def test_a_count_is_held_within_bounds_and_says_so(config, spec, asked, total):
     simulation.settle()
 
     assert sum(counts(simulation)) == total
-    assert f"decode gets {total} replicas, not {asked}" in condition(simulation, "ScalingLimited")["message"]
+    assert f"decode gets {total} replicas, not {asked}" in condition(simulation, "ScalingWithinBounds")["message"]
 
 
 def test_a_count_never_makes_the_spec_invalid(site):
@@ -139,7 +140,7 @@ def test_a_count_never_makes_the_spec_invalid(site):
 
     site.patch(ROLE_SCALE, f"{name}-decode", {"spec": {"replicas": 12}}, "scale")
 
-    assert "decode gets 9 replicas, not 12" in site.condition("ScalingLimited", True, name=name)["message"]
+    assert "decode gets 9 replicas, not 12" in site.condition("ScalingWithinBounds", False, name=name)["message"]
     site.until(lambda: len(site.uids(name)) == 9, "nine pods", name)
     site.condition("Ready", True, name=name)
 
@@ -152,6 +153,58 @@ def test_a_ratio_follows_the_other_role_whichever_entry_is_first(order):
     simulation.settle()
 
     assert (counts(simulation, "prefill"), counts(simulation)) == ([2, 1], [3, 3])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_adding_a_ratio_that_the_new_counts_meet_removes_no_replica(order):
+    simulation = running(model(decodes=4))
+    before = uids(simulation)
+
+    chain = [of("decode", ratio={"role": "prefill", "max": 2}), of("prefill", minReplicas=4)][::order]
+    simulation.server.apply(model(*chain, decodes=4))
+    simulation.settle()
+
+    assert counts(simulation) == [4, 4] and before.items() <= uids(simulation).items()
+
+
+def test_with_no_groups_the_count_starts_at_one_groups():
+    simulation = running(model(of("decode"), groups=0, decodes=3))
+
+    simulation.server.apply(model(of("decode"), groups=1, decodes=3))
+    simulation.settle()
+
+    assert counts(simulation) == [3]
+
+
+def test_a_group_keeps_its_replicas_until_a_new_groups_fit_and_says_so():
+    simulation = running(model(of("decode"), groups=1, decodes=6))
+    simulation.full = True
+
+    simulation.server.apply(model(of("decode"), groups=2))
+    simulation.run()
+    assert "llm-0 keeps 6 decode replicas where 3 would do" in condition(simulation, "RolesScaled")["message"]
+
+    simulation.full = False
+    simulation.settle()
+    assert counts(simulation) == [3, 3] and not condition(simulation, "RolesScaled")
+
+
+@pytest.mark.parametrize(("groups", "total"), [(2, 5), (3, 7), (3, 8)])
+@pytest.mark.parametrize(
+    ("also", "spec"),
+    [([], {"rolloutStrategy": rolling(maxSurge=1, maxUnavailable=0)}), ([plugin("progressive-rollout")], {})],
+)
+def test_a_rollout_that_loses_no_capacity_keeps_an_uneven_total(also, spec, groups, total):
+    simulation = running(model(of("decode"), *also, groups=groups, **spec))
+    ask(simulation, total)
+    simulation.settle()
+
+    simulation.server.apply(model(of("decode"), *also, groups=groups, tag="v2", **spec))
+    for _ in each_state(simulation):
+        ready = [name for name, pod in simulation.server.pods.items() if is_ready(pod)]
+        assert sum("decode" in name and name.endswith("-0") for name in ready) >= total
+
+    assert sum(counts(simulation)) == total and simulation.status["updatedReplicas"] == groups
 
 
 @pytest.mark.parametrize("by_hand", [False, True])

@@ -172,3 +172,45 @@ def test_a_real_server_takes_the_patch_and_nothing_is_deleted(site):
     assert pod["status"]["containerStatuses"][0]["restartCount"] == 1
     assert [each["reason"] for each in site.events() if each["type"] == "Warning"] == []
     assert site.requests_after_touching_pods() == []
+
+
+@pytest.mark.parametrize("next_tag", ["v1", "v3"])
+@pytest.mark.parametrize("spec", [{}, {"rolloutStrategy": BY_ROLE}])
+def test_an_edit_while_the_old_containers_are_stopping_waits_and_keeps_the_pods(next_tag, spec):
+    simulation = running(model(**spec))
+    before = uids(simulation)
+    simulation.server.apply(model("v2", **spec))
+    simulation.quiesce()
+
+    simulation.server.apply(model(next_tag, **spec))
+    simulation.quiesce()
+    assert "app:v2" in decode_images(simulation)
+
+    simulation.settle()
+    assert uids(simulation) == before and decode_images(simulation) == {f"app:{next_tag}"}
+
+
+def test_an_unchanged_role_may_crash_while_its_group_is_updated():
+    simulation = running(model(groups=1))
+    before = uids(simulation)
+    simulation.server.apply(model("v2", groups=1))
+    simulation.quiesce()
+
+    simulation.server.report("llm-0-prefill-0-0", "exited")
+    simulation.quiesce()
+
+    assert not any("deletionTimestamp" in pod["metadata"] for pod in simulation.server.pods.values())
+    assert uids(simulation) == before
+
+
+def test_a_restart_count_that_a_reboot_has_reset_is_no_unfinished_update():
+    simulation = running(model(groups=1))
+    simulation.server.apply(model("v2", groups=1))
+    simulation.settle()
+    simulation.server.now += 86400
+
+    pod = simulation.server.pods["llm-0-decode-0-0"]
+    pod["status"]["containerStatuses"][0] |= {"restartCount": 0, "containerID": "containerd://after-the-reboot"}
+    simulation.server.put(POD, pod)
+
+    assert simulation.quiesce() == [] and simulation.status["availableReplicas"] == 1

@@ -3,6 +3,7 @@ from collections import Counter
 
 import pytest
 
+from kthena.k8s.kinds import POD
 from kthena.testing import Rejected, check_contract, render
 from tests.simulation.cluster import is_ready
 from tests.simulation.oracle import place
@@ -122,3 +123,20 @@ def test_one_group_at_a_time_on_a_real_server(site):
 
     assert history.fewest_ready(2) == 2
     assert set(site.images().values()) == {"v2"}
+
+
+def test_a_scale_up_that_does_not_fit_holds_no_other_role_back():
+    simulation = running(paced(counts=(4, 1), groups=1, maxSkewPercent=20))
+    simulation.server.apply(paced("v2", "v2", counts=(4, 1), groups=1, maxSkewPercent=20))
+    next(None for _ in each_state(simulation) if updated(simulation)["decode"])
+
+    simulation.server.apply(paced("v2", "v2", counts=(4, 4), groups=1, maxSkewPercent=20))
+    for _ in range(20):
+        simulation.quiesce()
+        for name, pod in list(simulation.server.pods.items()):
+            if "deletionTimestamp" in pod["metadata"]:
+                simulation.server.remove(POD, name)
+            elif "status" not in pod:
+                simulation.server.report(name, "pending" if "decode" in name else "ready")
+
+    assert updated(simulation) == {"prefill": 4, "decode": 1}

@@ -49,6 +49,19 @@ def test_a_kueue_workload_holds_only_pods_that_are_made_together():
     assert found[-1] == {"llm-0": 2, "llm-0-decode-0-workers": 1, "llm-0-router-0": 1}
 
 
+def test_a_kueue_group_that_began_with_no_order_does_not_wait_for_held_pods_after_losing_all():
+    simulation = running(ordered(queue := plugin("kueue", queue="a"), after={"router": []}))
+    simulation.server.apply(ordered(queue, after=ROUTER_LAST))
+    simulation.settle()
+    assert workloads(simulation.server.pods.values()) == {"llm-0": 4}
+
+    for name in list(simulation.server.pods):
+        simulation.server.remove(POD, name)
+    simulation.settle()
+
+    assert workloads(simulation.server.pods.values()) == {"llm-0": 3, "llm-0-router-0": 1}
+
+
 @pytest.mark.parametrize(("needed", "has_worker"), [("Running", True), ("Ready", False)])
 def test_an_entry_that_runs_but_is_not_ready_lets_workers_start_only_on_running(needed, has_worker):
     simulation = running(ordered(pod=template("bad"), workersAfterEntry=needed))

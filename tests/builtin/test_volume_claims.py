@@ -102,6 +102,71 @@ def test_when_scaled_deletes_the_claims_of_what_was_scaled_away(lower, also):
     assert len(left) == 4 and set(left) == {f"weights-{pod}" for pod in simulation.server.pods}
 
 
+@pytest.mark.parametrize(
+    "rest", [model(workers=0), serving(role("a", 2, 1), replicas=2), serving(role("b"), replicas=2)]
+)
+def test_a_claim_that_the_spec_no_longer_asks_for_loses_its_ends(rest):
+    simulation = running(model(**DELETING))
+    before = uids(simulation, CLAIM)
+
+    assert after(simulation, rest, rest | {"spec": rest["spec"] | {"replicas": 1}}) == before
+    assert not any(each["metadata"].get("ownerReferences") for each in simulation.server.objects[CLAIM].values())
+
+
+def test_an_entry_does_not_take_the_lifetime_of_another_that_is_left():
+    def of(*chain):
+        return serving(role("p"), role("d"), plugins=list(chain), rolloutStrategy=rolling(partition=1))
+
+    kept = plugin("volume-claims", {"roles": ["p"]}, templates=[claim()])
+    deleting = plugin("volume-claims", {"roles": ["d"]}, templates=[claim()], **DELETING)
+    simulation = running(of(kept, deleting))
+
+    after(simulation, of(deleting))
+
+    owned = [name for name, each in simulation.server.objects[CLAIM].items() if "ownerReferences" in each["metadata"]]
+    assert owned == ["weights-llm-0-d-0-0"]
+
+
+@pytest.mark.parametrize("is_staged", [False, True])
+def test_the_extra_group_of_a_stage_that_is_called_off_was_not_scaled_away(is_staged):
+    stages = [plugin("progressive-rollout", stepPercent=50)]
+    simulation = running(model(also=stages, **DELETING))
+    simulation.server.apply(model("v2", also=stages, **DELETING))
+    simulation.quiesce()
+    before = uids(simulation, CLAIM)
+
+    edit = {"also": stages, "spec": {"rolloutStrategy": rolling(partition=2)}} if is_staged else {}
+    assert len(before) == 12 and after(simulation, model("v2", **edit, **DELETING)) == before
+
+
+@pytest.mark.parametrize("also", [(), (plugin("progressive-rollout", strategy="resourceUtil"),)])
+@pytest.mark.parametrize("lower", [{"groups": 1}, {"replicas": 1}])
+def test_units_come_back_on_their_claims_after_a_scale_down_that_left_a_gap(lower, also):
+    simulation = running(model(also=also, **DELETING))
+    for group in (0, 1)[: 1 + ("replicas" in lower)]:
+        simulation.server.report(f"llm-{group}-a-0-0", "unready")
+    simulation.server.apply(smaller := model(also=also, **lower, **DELETING))
+    simulation.quiesce()
+    before = after(simulation, smaller)
+
+    newer = model("v2", also=also, **lower, **DELETING)
+    assert "weights-llm-0-a-0-0" not in before and after(simulation, newer, stopped(newer), newer) == before
+
+
+def test_a_group_on_an_old_revision_gets_claims_from_the_template_as_it_is_now():
+    simulation = running(model(groups=1, size="1Gi"))
+
+    after(simulation, model("v2", size="2Gi", spec={"rolloutStrategy": rolling(partition=2)}))
+
+    assert simulation.server.objects[CLAIM]["weights-llm-1-a-0-0"]["spec"]["resources"]["requests"]["storage"] == "2Gi"
+
+
+def test_diff_warns_of_claims_that_are_deleted(tmp_path):
+    assert "deleted" not in diff(tmp_path, model(), model(groups=1)).out
+    warning = "4 claims, such as weights-llm-1-a-0-0, are deleted"
+    assert warning in diff(tmp_path, model(**DELETING), model(groups=1, **DELETING)).out
+
+
 def test_a_scale_down_that_is_taken_back_in_time_keeps_the_claims():
     simulation = running(model(**DELETING))
     before = uids(simulation, CLAIM)
@@ -161,8 +226,8 @@ def test_retained_claims_are_reused_by_a_successor_and_go_with_it_only_on_delete
 
     site.up(model(**small, whenDeleted="Delete"))
     site.until(lambda: all(claims().values()), "the claims to get their owner")
-    site.up(model(**small))
-    site.until(lambda: claims() == first, "them to lose it")
+    site.up(model(**small, workers=0))
+    site.until(lambda: claims() == first, "them to lose it, also the one that no pod uses")
     site.delete(MODEL_SERVING, "llm")
     site.until(lambda: not site.list(POD), "the pods to go")
     site.up(model(**small, whenDeleted="Delete"))

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 
 from kthena.plan import scaling
 from kthena.plan.actions import Effects
@@ -64,8 +64,8 @@ class Steered(ByGroup):
             keep=[group for group in groups.staying if group.surge],
             create=scaling.first_to_create(ctx, groups, _new_groups(ctx, groups, wanted, counts, current)),
             remove=removed,
-            # In mid-rollout, a lowered count cannot be told from the end of a stage.
-            scaled=room <= 0 and not wanted and len({group.revision for group in steered}) == 1,
+            # In mid-rollout, what a lowered count removes cannot be told from the end of a stage.
+            scaled=ctx.record.size > groups.budget.desired and len({group.revision for group in steered}) == 1,
             successors={group.ordinal: successor or "" for group in making_room},
             restart=[] if is_moving or ctx.paused else [group for group in kept if _can_restart(ctx, group)],
         )
@@ -108,7 +108,8 @@ def _new_groups(
         return protected
     # The partition protects the lowest ordinals, so a new lower one would take protection from an old group.
     above = groups.free_ordinals(1 + max((*groups.protected, *ordinals), default=-1))
-    return [*protected, *zip(above, wanted, strict=False)]
+    first = list(islice(scaling.groups_with_state(ctx, groups), len(wanted)))
+    return [*protected, *zip(chain(first, (n for n in above if n not in first)), wanted, strict=False)]
 
 
 def _revision_to_protect(

@@ -7,7 +7,7 @@ from kthena.k8s.nesting import is_cut
 from kthena.plan.actions import Effects, Write
 from kthena.plan.context import PlanContext
 from kthena.plan.existing_companions import Children
-from kthena.plan.sync.retained import as_declared_now, has_ended
+from kthena.plan.sync.retained import as_declared_now, has_ended, release
 from kthena.plan.sync.steps import Step
 from kthena.plan.sync.stuck import report_if_stuck
 from kthena.plan.units import Group
@@ -92,7 +92,7 @@ def leftovers(
         may_go = not child.terminating and (child.group, child.role_id) not in held
         if may_go and child.retained_until is not None:
             declared = as_declared_now(ctx, kind, child)
-            if declared and (write := _repair(ctx, declared, child, effects)):
+            if write := _repair(ctx, declared, child, effects) if declared else release(ctx, kind, child):
                 yield Step.ROLE_COMPANIONS, write
                 continue
             if not has_ended(ctx, None if child.group is None else groups.get(child.group), child):

@@ -179,5 +179,7 @@ def _sources(ctx: PlanContext, group: Group, held: _Held, effects: Effects) -> t
             return None
         follows_update = ctx.valid and label == ctx.update and replica.current
         newest = blueprint if follows_update else own
-        slots.append(Slot(*replica.id, own, newest, replica.record.added, held.get(replica.id, frozenset())))
+        waiting = held.get(replica.id, frozenset())
+        from_scratch = bool(waiting) and not any(group.pods)
+        slots.append(Slot(*replica.id, own, newest, replica.record.added, waiting, from_scratch))
     return (blueprint, slots) if blueprint else None

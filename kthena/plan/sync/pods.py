@@ -19,7 +19,7 @@ from kthena.plan.units import Group, Replica
 from kthena.plugins.results import Pod
 from kthena.render.blueprint import Blueprint
 from kthena.render.companions import Key
-from kthena.state.in_place import ImageUpdate
+from kthena.state.in_place import ImageUpdate, is_switching
 from kthena.state.pods import PodView
 
 
@@ -35,6 +35,9 @@ def existing_pods(
     unit = group.observed.record if group.draining else replica.record
     # No pod of a replica is deleted while one of them may still be in traffic.
     needs = tuple((POD, pod.name) for pod in replica.pods.values() if pod.takes_requests) if doomed or dead else ()
+    # An edit that follows another closely waits for the restarts that the first began.
+    earlier = (pod for pod in replica.pods.values() if pod.update_deadline and pod.revision != replica.moves_to)
+    is_busy = bool(replica.moves_to) and any(is_switching(pod.body) for pod in earlier)
     for worker, pod in replica.pods.items():
         if pod.terminating:
             report_if_stuck(POD, pod, effects)
@@ -59,7 +62,7 @@ def existing_pods(
             step = Step.LEAVE_TRAFFIC if Label.SERVING in labels and serving is None else Step.JOIN_TRAFFIC
             yield step, Write("patch", POD, pod.name, {"metadata": metadata}, pod.uid)
         if replica.moves_to:
-            if patch := _update_in_place(ctx, replica, pod):
+            if not is_busy and (patch := _update_in_place(ctx, replica, pod)):
                 yield Step.UPDATE_PODS, Write("patch", POD, pod.name, patch, pod.uid, needs=needs)
         elif doomed or pod.name in dead:
             yield Step.DELETE_PODS, Write("delete", POD, pod.name, uid=pod.uid, needs=needs)

@@ -1,6 +1,8 @@
 """What becomes of a retained companion that no unit asks for at the moment."""
 
+from kthena.api.names import RETAINED_UNTIL
 from kthena.k8s.kinds import Kind
+from kthena.plan.actions import Write
 from kthena.plan.context import PlanContext
 from kthena.plan.units import Group
 from kthena.plugins.cluster import Cluster
@@ -26,12 +28,29 @@ def has_ended(ctx: PlanContext, group: Group | None, child: ObjectView) -> bool:
 
 def as_declared_now(ctx: PlanContext, kind: Kind, child: ObjectView) -> Companion | None:
     """What its unit would ask for if it were up, so that an edit of the lifetime reaches it too."""
+    objects = _of_unit(ctx, child)
+    return next((each for each in objects or () if each.key == (kind, child.name) and each.retained), None)
+
+
+def release(ctx: PlanContext, kind: Kind, child: ObjectView) -> Write | None:
+    """Keeps for good what no hook declares any more, since no later edit of its lifetime could reach it."""
+    ends = child.retained_until or frozenset()
+    if "Dropped" in ends or not ends & {"Scaled", "Deleted"} or _of_unit(ctx, child) is None:
+        return None
+    metadata = child.body["metadata"]
+    others = [each for each in metadata.get("ownerReferences", ()) if not each.get("controller")]
+    patch = {"annotations": {RETAINED_UNTIL: ""}, "ownerReferences": others or None}
+    return Write("patch", kind, child.name, {"metadata": patch}, child.uid)
+
+
+def _of_unit(ctx: PlanContext, child: ObjectView) -> list[Companion] | None:
+    """What the child's unit asks for on the update revision. `None` where that cannot be told."""
     blueprint, group = ctx.revisions.blueprint(ctx.update), child.group
     role, _, ordinal = (child.role_id or "").rpartition("-")
     if not (ctx.valid and blueprint and group is not None):
         return None
     if child.role_id and not (role in blueprint.roles and ordinal.isdecimal()):
-        return None
+        return []
 
     def render(cluster: Cluster) -> GroupObjects:
         objects = GroupObjects()
@@ -40,4 +59,4 @@ def as_declared_now(ctx: PlanContext, kind: Kind, child: ObjectView) -> Companio
         return objects
 
     objects = ctx.cache.value(("retained", group, child.role_id), blueprint, render, keep=lambda each: not each.errors)
-    return next((each for each in objects.of_group if each.key == (kind, child.name) and each.retained), None)
+    return None if objects.errors else objects.of_group
