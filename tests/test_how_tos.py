@@ -36,7 +36,7 @@ def test_each_sglang_router_finds_the_engines_of_its_group_as_they_scale(site):
 
     site.patch(ROLE_SCALE, "sglang-decode", {"spec": {"replicas": 12}}, "scale")
 
-    assert "decode gets 8 replicas, not 12" in site.condition("ScalingLimited", True, name="sglang")["message"]
+    assert "decode gets 8 replicas, not 12" in site.condition("ScalingWithinBounds", False, name="sglang")["message"]
     site.until(lambda: len(site.pods("sglang")) == 12, "the new replicas", "sglang")
     assert [found("sglang-1", flag) for flag in ("--prefill-selector", "--decode-selector")] == [1, 4]
 

@@ -41,10 +41,11 @@ def next_record(findings: Findings, parked: Parked, kinds: frozenset[Kind]) -> R
     )
 
 
-def _size(ctx: PlanContext, groups: Fleet[Group]) -> int:
-    if not ctx.valid:
-        return ctx.record.size
-    return max(ctx.spec.replicas, ctx.record.size if len(groups.regular) > ctx.spec.replicas else 0)
+def _size(ctx: PlanContext, groups: Fleet[Group]) -> int | None:
+    size = ctx.record.last_size
+    if ctx.valid:
+        size = max(ctx.spec.replicas, size if len(groups.regular) > ctx.spec.replicas else 0)
+    return None if size == sum(not group.observed.record.surge for group in groups.units) else size
 
 
 def _recovery(ctx: PlanContext) -> tuple[str, int] | None:

@@ -23,7 +23,7 @@ def scale_groups(ctx: PlanContext, groups: Fleet[Group], current: str, effects: 
         keep=kept,
         create=first_to_create(ctx, groups, wanted),
         remove=expendable_groups(ctx, groups, groups.regular, groups.budget.desired, effects),
-        scaled=ctx.record.size > groups.budget.desired,
+        scaled=ctx.record.last_size > groups.budget.desired,
         # In a rollout the strategy removes surge groups. While that is paused or refused, it is done here.
         retires_surge=not ctx.may_roll and sum(group.surge for group in groups.staying) > groups.budget.max_surge,
     )

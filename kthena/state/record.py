@@ -141,9 +141,14 @@ class Record:
     parked: Parked = field(default_factory=dict)
     totals: dict[str, int] = field(default_factory=dict)
     """The last answers to `role_replicas`."""
-    size: int = 0
-    """The spec's number of groups, or the higher one that it was lowered from until the excess has been removed."""
+    size: int | None = None
+    """`last_size`, where `groups` does not show it."""
     unknown: bytes = b""
+
+    @property
+    def last_size(self) -> int:
+        """The spec's number of groups, or the higher one that it was lowered from until the excess has been removed."""
+        return sum(not group.surge for group in self.groups.values()) if self.size is None else self.size
 
 
 def annotations_digest(annotations: Mapping[str, str]) -> str:

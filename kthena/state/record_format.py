@@ -117,7 +117,7 @@ class _Record(_Stored):
     recovery: tuple[Literal["None", "RoleRecreate", "ServingGroupRecreate"], int] | None = None
     parked: Parked = {}
     totals: dict[str, NonNegativeInt] = {}
-    size: NonNegativeInt = 0
+    size: NonNegativeInt | None = None
 
 
 class _Version(_Stored):

@@ -65,7 +65,7 @@ class Steered(ByGroup):
             create=scaling.first_to_create(ctx, groups, _new_groups(ctx, groups, wanted, counts, current)),
             remove=removed,
             # In mid-rollout, what a lowered count removes cannot be told from the end of a stage.
-            scaled=ctx.record.size > groups.budget.desired and len({group.revision for group in steered}) == 1,
+            scaled=ctx.record.last_size > groups.budget.desired and len({group.revision for group in steered}) == 1,
             successors={group.ordinal: successor or "" for group in making_room},
             restart=[] if is_moving or ctx.paused else [group for group in kept if _can_restart(ctx, group)],
         )
