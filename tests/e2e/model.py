@@ -6,27 +6,28 @@ from pathlib import Path
 import gguf
 import numpy as np
 import safetensors
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
+_JSON_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json"]
 
 
 def convert(folder):
-    source, path = (
-        Path(snapshot_download(REPOSITORY, allow_patterns=_FILES)),
-        folder / "SmolLM2-135M-Instruct-Q8_0.gguf",
-    )
-    config, tokenizer, chat = (json.loads((source / name).read_bytes()) for name in _FILES[:3])
+    path = folder / "SmolLM2-135M-Instruct-Q8_0.gguf"
+    config, tokenizer, chat = (json.loads(_download(name)) for name in _JSON_FILES)
     writer = gguf.GGUFWriter(path, "llama")
     _describe(writer, config)
     _add_tokenizer(writer, config, tokenizer, chat["chat_template"])
-    _add_weights(writer, config, (source / "model.safetensors").read_bytes())
+    _add_weights(writer, config, _download("model.safetensors"))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def _download(name):
+    return Path(hf_hub_download(REPOSITORY, name)).read_bytes()
 
 
 def _describe(writer, config):
