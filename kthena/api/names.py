@@ -42,6 +42,7 @@ PAUSE = PREFIX + "pause"
 STOP = PREFIX + "stop"
 RESTARTED_AT = PREFIX + "restarted-at"
 ROLLOUT_REQUEST = PREFIX + "rollout-request"
+PROGRESS_DEADLINE = PREFIX + "progress-deadline-seconds"
 
 # Annotations that the controller puts on children.
 READY_HOOKS_REQUIRED = PREFIX + "ready-hooks-required"

@@ -74,6 +74,8 @@ class PodView:
     restart_stamp: float
     deflated: bytes
     """Its JSON, which would otherwise be most of the controller's memory."""
+    devices: tuple[tuple[str, int], ...] | None = None
+    """`held_devices` fills this in, since most pods are never asked."""
 
     @property
     def group(self) -> int | None:

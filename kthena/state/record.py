@@ -106,6 +106,25 @@ class Steering(NamedTuple):
     unknown: bytes = b""
 
 
+class PastFailure(NamedTuple):
+    """A pod that failed or was lost. It is kept for people, and no decision rests on it."""
+
+    at: int
+    """When it was first seen."""
+    pod: str
+    uid: str = ""
+    node: str = ""
+    reason: str = ""
+    message: str = ""
+    log: str = ""
+    """The end of the container's termination message, which is its log's tail unless it wrote one."""
+    rebuilds: int = 0
+    """How often its unit had been rebuilt in a row before."""
+    next_try: int | None = None
+    """When its unit was due to be rebuilt. `None` while a pause or an image pull holds that back."""
+    unknown: bytes = b""
+
+
 @dataclass(frozen=True)
 class Record:
     update: str = ""
@@ -143,6 +162,8 @@ class Record:
     """The last answers to `role_replicas`."""
     size: int | None = None
     """`last_size`, where `groups` does not show it."""
+    failures: tuple[PastFailure, ...] = ()
+    """The last few, oldest first."""
     unknown: bytes = b""
 
     @property

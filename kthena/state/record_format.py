@@ -2,24 +2,26 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from operator import itemgetter
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import orjson
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, OnErrorOmit, ValidationError
 
 from kthena.api.models import PluginEntry
 from kthena.api.validation import MAX_PODS
 from kthena.k8s.kinds import Kind
 from kthena.k8s.objects import Object, canonical, format_path
-from kthena.state.record import Failures, GroupRecord, Parked, Record, ReplicaRecord, Steering, Teardown
+from kthena.state.record import Failures, GroupRecord, Parked, PastFailure, Record, ReplicaRecord, Steering, Teardown
 
 RECORD_VERSION = 1
 DATA_KEY = "record"
 # Far above any real record. An edited range of ordinals must not be able to exhaust our memory.
 _MAX_UNITS = 4 * MAX_PODS
 # These came after the first release, which stores every other top-level key even at its default.
-_OMITTED_AT_DEFAULT = ("chain", "recovery", "parked", "totals", "size")
+_OMITTED_AT_DEFAULT = ("chain", "recovery", "parked", "totals", "size", "failures")
 _T = TypeVar("_T", bound=Hashable)
+# One that can be printed as a date.
+_Time = Annotated[int, Field(ge=0, lt=2**37)]
 
 
 class NewerRecordError(Exception):
@@ -96,6 +98,18 @@ class _Steering(_Stored):
     drain_seconds: float | None = None
 
 
+class _PastFailure(_Stored):
+    at: _Time
+    pod: str
+    uid: str = ""
+    node: str = ""
+    reason: str = ""
+    message: str = ""
+    log: str = ""
+    rebuilds: NonNegativeInt = 0
+    next_try: _Time | None = None
+
+
 class _Record(_Stored):
     version: int
     update: str = ""
@@ -118,6 +132,8 @@ class _Record(_Stored):
     parked: Parked = {}
     totals: dict[str, NonNegativeInt] = {}
     size: NonNegativeInt | None = None
+    failures: list[OnErrorOmit[_PastFailure]] = []
+    """A damaged entry is not worth the rest of the record."""
 
 
 class _Version(_Stored):
@@ -148,7 +164,8 @@ def decode(config_map: Object) -> Record:
 
 def _record(stored: _Record) -> Record:
     return Record(
-        **stored.fields("version", "kinds", "steering", "groups", "chain"),
+        **stored.fields("version", "kinds", "steering", "groups", "chain", "failures"),
+        failures=tuple(PastFailure(**each.fields()) for each in stored.failures),
         kinds=frozenset(Kind(*kind) for kind in stored.kinds),
         steering=Steering(**stored.steering.fields()) if stored.steering.plugin else None,
         groups=dict(pair for groups in stored.groups if groups.count for pair in groups.each_with(_group(groups))),
@@ -179,6 +196,8 @@ def encode(record: Record) -> str:
         "steering": _encode_steering(record.steering) if record.steering else {},
         "groups": _entries(record.groups.items(), _encode_group),
     }
+    if record.failures:
+        fields["failures"] = list(map(_not_at_default, record.failures))
     return canonical(_with_unknown(fields)).decode()
 
 
