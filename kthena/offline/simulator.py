@@ -31,6 +31,8 @@ _IDLE_PLANS = 20
 # Companions may build on one another, a plan for each link. After this many, one of them never comes to rest.
 _COMPANION_PLANS = 50
 _SET_BY_SERVER = ("uid", "resourceVersion", "creationTimestamp", "generation")
+# As in the sandbox, so that a hook under test can reach a server that the test has started.
+_POD_IP = "127.0.0.1"
 
 
 class MemoryWorld:
@@ -180,7 +182,8 @@ class Simulator:
         starting = [pod for pod in self.world.pods() if not pod.ready]
         for pod in starting:
             ready = {"type": "Ready", "status": "True", "lastTransitionTime": format_time(self.now)}
-            self._put(POD, pod.body | {"status": {"phase": "Running", "conditions": [ready]}})
+            status = {"phase": "Running", "conditions": [ready], "podIP": _POD_IP}
+            self._put(POD, pod.body | {"status": status})
         return self._start_companions() or bool(starting)
 
     def _start_companions(self) -> bool:
