@@ -77,7 +77,8 @@ class Overview:
     @property
     def rolled_out(self) -> bool:
         available = (find_condition(self.serving, "Available") or {}).get("status") == "True"
-        ready = all(pod.ready for pod in self.pods)
+        staying = (each for group in self.groups for each in group.replicas if not is_abandoned(group, each))
+        ready = all(pod.ready for replica in staying for pod in replica.pods.values())
         return (
             self.observed and available and ready and not (self.record.rolling or self.record.invalid or self.failure)
         )
@@ -87,7 +88,19 @@ class Overview:
         """Why the rollout cannot go on by itself."""
         valid = find_condition(self.serving, "SpecValid") or {}
         refusal = f"{valid['reason']}: {valid['message']}" if valid.get("status") == "False" else None
-        return (refusal or self.steering.failure) if self.observed else None
+        stalled = self.holding("Stalled")
+        stall = stalled and f"{stalled['reason']}: {stalled['message']}"
+        return (refusal or self.steering.failure or stall or None) if self.observed else None
+
+    @property
+    def waiting(self) -> str:
+        """What a rollout waits for, or nothing."""
+        return self.steering.waiting or self.holding("Reconciling").get("message", "")
+
+    def holding(self, condition_type: str) -> Object:
+        """The condition if it is True, and otherwise empty."""
+        found = find_condition(self.serving, condition_type) or {}
+        return found if found.get("status") == "True" else {}
 
     def revisions(self) -> list[Object]:
         """Groups for each revision and, when a plugin routes traffic, the share of those that are serving."""
@@ -166,6 +179,11 @@ class Overview:
                     add(branch.add(_line(name, each["status"], cause)), name)
 
         add(root, None)
+
+
+def is_abandoned(group: ObservedGroup, replica: ObservedReplica) -> bool:
+    """It is stuck on a dead node, and a stand-in has taken over."""
+    return any(getattr(record, "abandoned", False) for record in (group.record, replica.record))
 
 
 def _staying(group: ObservedGroup) -> list[ObservedReplica]:
