@@ -13,6 +13,7 @@ from kthena.plugins.cluster import Cluster
 from kthena.plugins.contexts import Context, GroupContext, GroupState, PodContext, RoleContext, ServingContext
 from kthena.plugins.kinds import CONFIG_MAP, DEPLOYMENT, NODE, POD, SERVICE, SERVICE_ACCOUNT
 from kthena.plugins.lifetimes import retain
+from kthena.plugins.nodes import NodeFailure
 from kthena.plugins.pod_edits import container, containers, effective_requests, mount_volume, set_env
 from kthena.plugins.results import Condition, Event, Gang, Pod
 from kthena.plugins.roles import Pace, RoleState, Start
@@ -45,6 +46,7 @@ __all__ = [
     "Label",
     "Live",
     "ModelServing",
+    "NodeFailure",
     "Pace",
     "Picker",
     "Plugin",

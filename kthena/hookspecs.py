@@ -19,6 +19,7 @@ from kthena.api.models import PluginEntry
 from kthena.api.problems import Problem
 from kthena.plugins.base import PROJECT
 from kthena.plugins.contexts import Context, GroupContext, PodContext, RoleContext, ServingContext
+from kthena.plugins.nodes import NodeFailure
 from kthena.plugins.results import Condition, Event, Gang, Pod
 from kthena.plugins.roles import Pace, Start
 from kthena.plugins.routing import Drain, Picker, Route
@@ -137,6 +138,27 @@ def deletion_cost(pods: Sequence[Pod], ctx: GroupContext) -> int | None:
 
     The chain's answers are summed, and among equally ready units the lowest goes first. A failure postpones the
     scale-down.
+    """
+
+
+# Nodes
+
+
+@hookspec
+def avoid_nodes(failures: Sequence[NodeFailure], ctx: PodContext) -> Iterable[str] | None:
+    """Names nodes that a pod which is about to be made should keep off, if it fits elsewhere.
+
+    `failures` are the ModelServing's last 64, oldest first, from while the chain has had this hook. The answers become
+    a preferred node affinity, which is no part of the revision. After a failure the pod is made all the same.
+    """
+
+
+@hookspec(firstresult=True)
+def abandon_after(pod: Pod, ctx: PodContext) -> float | None:
+    """Says for how many seconds past its deletion deadline a terminating pod is waited for. `None` is for ever.
+
+    Its unit is then left behind, and a stand-in starts under another ordinal. The pod is never force-deleted. The first
+    answer in the chain wins. After a failure, the wait goes on.
     """
 
 

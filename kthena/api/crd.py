@@ -3,7 +3,7 @@
 from pydantic import BaseModel
 
 from kthena.api.models import ModelServingSpec, ModelServingStatus
-from kthena.api.names import MODEL_SERVING
+from kthena.api.names import MODEL_SERVING, SHORT_NAME
 from kthena.k8s.kinds import CRD
 from kthena.k8s.objects import Object
 
@@ -12,7 +12,8 @@ _COLUMNS = (
     ("Available", "integer", ".status.availableReplicas"),
     ("Updated", "integer", ".status.updatedReplicas"),
     ("Ready", "string", '.status.conditions[?(@.type=="Ready")].status'),
-    ("Reason", "string", '.status.conditions[?(@.type=="Ready")].reason'),
+    ("State", "string", '.status.conditions[?(@.type=="Reconciling")].reason'),
+    ("Reason", "string", '.status.conditions[?(@.type=="Stalled")].reason'),
     ("Age", "date", ".metadata.creationTimestamp"),
 )
 
@@ -55,6 +56,7 @@ def crd() -> Object:
                 "listKind": f"{kind.kind}List",
                 "plural": kind.plural,
                 "singular": kind.kind.lower(),
+                "shortNames": [SHORT_NAME],
             },
             "versions": [version],
         },

@@ -8,6 +8,8 @@ import re
 from kthena.k8s.kinds import Kind
 
 MODEL_SERVING = Kind("workload.serving.volcano.sh/v1alpha1", "ModelServing", "modelservings")
+# Not `ms`, which Cluster API's MachineSets have.
+SHORT_NAME = "msv"
 PREFIX = "modelserving.volcano.sh/"
 
 

@@ -22,6 +22,8 @@ from kthena.k8s.labels import NAMESPACE, is_label_key, is_label_value
 from kthena.k8s.times import parse_time
 
 # A third of the pods that Kubernetes supports in a whole cluster.
+DEFAULT_PROGRESS_DEADLINE = 1800
+_SECONDS = re.compile("[1-9][0-9]{0,8}")
 MAX_PODS = 50_000
 # A group is rendered in one go.
 MAX_GROUP_PODS = 5_000
@@ -41,14 +43,22 @@ def validate(serving: ModelServing, *, admitting: bool) -> list[Problem]:
         problems += _role(role, f"spec.template.roles[{index}]", spec, admitting)
     problems += _name(serving)
     if admitting:
-        problems += [*restart_problems(serving), *_left_to_the_server(serving)]
+        problems += [*annotation_problems(serving), *_left_to_the_server(serving)]
     return problems
 
 
-def restart_problems(serving: ModelServing) -> Iterator[Problem]:
+def annotation_problems(serving: ModelServing) -> Iterator[Problem]:
     for key, value in serving.metadata.annotations.items():
         if (key == names.RESTARTED_AT or key.startswith(names.role_restarted_at(""))) and parse_time(value) is None:
             yield Problem(f"metadata.annotations.{key}", "must be a time such as 2030-01-31T12:00:00Z")
+        if key == names.PROGRESS_DEADLINE and not _SECONDS.fullmatch(value):
+            yield Problem(f"metadata.annotations.{key}", "must be a whole number of seconds from 1 to 999999999")
+
+
+def progress_deadline(serving: ModelServing) -> int:
+    """In seconds."""
+    written = serving.metadata.annotations.get(names.PROGRESS_DEADLINE, "")
+    return int(written) if _SECONDS.fullmatch(written) else DEFAULT_PROGRESS_DEADLINE
 
 
 def _left_to_the_server(serving: ModelServing) -> Iterator[Problem]:

@@ -48,6 +48,7 @@ def run(
     hook_timeout: Annotated[
         float, typer.Option(min=0.01, metavar="SECONDS", help="The limit for a hook that does I/O.")
     ] = 60,
+    crash_logs: Annotated[bool, typer.Option(help="Keep the last lines of a crashed container's log.")] = True,
     plugin: opt.ExtraPlugins = None,
     default_plugins: opt.DefaultPlugins = None,
     allow_plugins: opt.AllowPlugins = None,
@@ -81,7 +82,7 @@ def run(
     for notice in ctx.meta[go_flags.NOTICES]:
         log.warning("%s", notice)
     registry = opt.PluginFlags(plugin, default_plugins, allow_plugins, plugin_settings).registry()
-    options = Options(opt.namespaces("--namespace", namespace), workers, hook_timeout)
+    options = Options(opt.namespaces("--namespace", namespace), workers, hook_timeout, crash_logs)
     named: dict[str, Any] = {
         "port": port,
         "timeout": webhook_timeout,

@@ -41,6 +41,7 @@ class Options:
     """Empty for all of them."""
     workers: int = 16
     hook_timeout: float = DEFAULT_TIMEOUT_SECONDS
+    keeps_log_tails: bool = True
 
 
 class Manager:
@@ -52,7 +53,15 @@ class Manager:
         self._recorder = Recorder(client, EVENT_SOURCE)
         hooks = HookRunner(client.clock, self.queue.add, options.hook_timeout)
         self.reconciler = Reconciler(
-            client, self.caches, registry, self._recorder, hooks, own_namespace, self.queue.add, self.queue.is_crowded
+            client,
+            self.caches,
+            registry,
+            self._recorder,
+            hooks,
+            own_namespace,
+            self.queue.add,
+            self.queue.is_crowded,
+            keeps_log_tails=options.keeps_log_tails,
         )
 
     async def _reconcile(self, key: ServingKey) -> Result:
@@ -102,7 +111,7 @@ class Manager:
     async def run(self) -> None:
         """Reconciles until it is cancelled."""
         log.info("reconciling ModelServings in %s", ", ".join(self.caches.namespaces) or "all namespaces")
-        await asyncio.gather(self.queue.run(), self._recorder.run())
+        await asyncio.gather(self.queue.run(), self._recorder.run(), self.reconciler.events.run())
 
     def serving_keys(self) -> list[ServingKey]:
         stores = [self.caches.stores[watch] for watch in self._core_watches() if watch.kind == MODEL_SERVING]

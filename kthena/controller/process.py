@@ -114,7 +114,7 @@ class Service:
             return web.Response(status=503 if reasons else 200, text="\n".join([*(reasons or ["ok"]), ""]))
 
         async def scrape(_: web.Request) -> web.Response:
-            return web.Response(body=metrics.text(), headers={"Content-Type": "text/plain; version=0.0.4"})
+            return web.Response(body=await metrics.text(), headers={"Content-Type": "text/plain; version=0.0.4"})
 
         return self._listening(self._options.metrics_port, {"GET /readyz": ready, "GET /metrics": scrape})
 

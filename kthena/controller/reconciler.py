@@ -16,6 +16,7 @@ from kthena.controller.adoption import is_essential
 from kthena.controller.brake import Brake
 from kthena.controller.caches import Caches, NotSynced
 from kthena.controller.dry_runs import DryRunner
+from kthena.controller.event_reader import EventReader
 from kthena.controller.executor import Executor, Traffic
 from kthena.controller.expectations import Expectations
 from kthena.controller.hook_runner import HookRunner
@@ -26,7 +27,7 @@ from kthena.controller.readers import ServingKey
 from kthena.controller.status_writes import StatusWriter
 from kthena.controller.tracked import Tracked
 from kthena.controller.world import CachedWorld
-from kthena.k8s.kinds import CONTROLLER_REVISION, POD
+from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
 from kthena.k8s.objects import Object
 from kthena.plan.actions import Write
 from kthena.plan.cache import Cache
@@ -58,6 +59,7 @@ class Reconciler:
     is_crowded: Callable[[ServingKey], bool]
     """Whether others are waiting for the worker that this ModelServing has."""
     planning: Planning = field(default_factory=Planning)
+    keeps_log_tails: bool = True
     traffic: Traffic = field(default_factory=Traffic)
     tracked: dict[ServingKey, Tracked] = field(default_factory=dict)
     _deleted: dict[ServingKey, list[Notifier]] = field(default_factory=dict)
@@ -65,6 +67,7 @@ class Reconciler:
 
     def __post_init__(self) -> None:
         self.ownership, self.clock = Ownership(self.client, self.caches), self.client.clock
+        self.events = EventReader(self.client, self.enqueue)
         self.status = StatusWriter(self.client, self.is_crowded)
 
     async def reconcile(self, key: ServingKey) -> Result:
@@ -100,6 +103,7 @@ class Reconciler:
     def _forget_if_deleted(self, key: ServingKey, serving: Object | None) -> None:
         if key in self.tracked and (serving is None or serving["metadata"]["uid"] != self.tracked[key].uid):
             self._deleted.setdefault(key, []).append(self.tracked.pop(key).notifier)
+            self.events.forget(key)
         if key in self._deleted:
             self._deleted[key] = [each for each in self._deleted[key] if each.follow_deletion(self.caches)]
             if not self._deleted[key]:
@@ -148,7 +152,8 @@ class Reconciler:
     async def _plan(self, key: ServingKey, serving: Object, tracked: Tracked) -> Plan | Exception:
         # Hooks that end meanwhile add to the outcomes.
         outcomes = replace(tracked.outcomes, hooks=dict(tracked.outcomes.hooks))
-        snapshot, metadata = Snapshot(serving, tracked.world, outcomes, self.clock()), serving["metadata"]
+        snapshot = Snapshot(serving, tracked.world, outcomes, self.clock(), self.keeps_log_tails)
+        metadata = serving["metadata"]
         held = self.caches.holdings.get((key, tracked.uid)) or Holdings()
         edit = metadata["generation"], annotations_digest(metadata.get("annotations") or {})
         tracked.brake.begin(
@@ -181,6 +186,7 @@ class Reconciler:
         if made.findings is not None:
             tracked.notifier.listeners, tracked.notifier.roster = made.listeners, made.roster
             outcomes.roster = made.roster
+        self.events.ask(key, outcomes, made.unexplained, made.exited)
         self.hooks.abandon(key, effects.awaited)
         self.hooks.start(key, outcomes, [each for each in effects.calls if each.deadline is None], effects.now)
         # Nothing is done until the record is stored, so the brake may hold that only while no pod needs a write.
@@ -189,6 +195,8 @@ class Reconciler:
         elif not (executor.troubles or executor.held):
             # We were behind someone else's write, so the plan's status is out of date too.
             return Result(failed=True)
+        elif executor.troubles and any(write.kind == CONFIG_MAP for write in made.memory):
+            outcomes.record_refused_at = self.clock()
         if self._note_revision_writes(outcomes, made, executor, tracked.brake):
             # The next plan heals from the revisions that are stored, and reports the refusal.
             return Result(None, 0)
@@ -217,7 +225,7 @@ class Reconciler:
 
     async def _carry_out(self, key: ServingKey, serving: Object, made: Plan, executor: Executor) -> None:
         tracked, effects = self.tracked[key], made.effects
-        tracked.groups, tracked.outcomes.announced = made.groups, made.announced
+        tracked.outcomes.announced = made.announced
         # A drain's hooks wait for the record, which holds its clock.
         self.hooks.start(
             key, tracked.outcomes, [each for each in effects.calls if each.deadline is not None], effects.now

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from sys import intern
 
 from kthena.api.names import MODEL_SERVING
 from kthena.client.client import Client
@@ -10,8 +11,7 @@ from kthena.client.queue import Result
 from kthena.controller.readers import ServingKey
 from kthena.controller.tracked import Tracked
 from kthena.k8s.objects import Object
-from kthena.plan.status.conditions import stalled_status
-from kthena.plan.status.report import Report
+from kthena.plan.status.report import Report, stalled_status
 from kthena.plugins.results import Event
 from kthena.state.objects import view_object
 from kthena.state.pods import Trouble
@@ -42,7 +42,7 @@ class StatusWriter:
         *,
         another_pass_follows: bool,
     ) -> None:
-        tracked.outcomes.warned = report.warned
+        tracked.outcomes.warned, tracked.gauges = report.warned, report.gauges
         for warning in report.warnings:
             # The message stays on the object: the API server's refusals can quote env values.
             log.warning("%s/%s: %s; `kthena status` has the cause", *key, warning.reason)
@@ -63,6 +63,7 @@ class StatusWriter:
         return Result(True, _STALLED_RETRY_SECONDS if trouble.reason == "KindUnavailable" else None)
 
     async def _write(self, serving: Object, tracked: Tracked, status: Object) -> bool:
+        tracked.conditions = tuple((intern(each["type"]), intern(each["status"])) for each in status["conditions"])
         if not status_differs(serving, status):
             return False
         metadata = serving["metadata"]

@@ -1,7 +1,6 @@
 """What is kept in memory for one ModelServing. Losing it costs time, and breaks no budget."""
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from kthena.controller.brake import Brake
@@ -10,6 +9,7 @@ from kthena.controller.expectations import Expectations
 from kthena.controller.notifier import Notifier
 from kthena.controller.world import CachedWorld
 from kthena.plan.cache import Cache
+from kthena.plan.status.gauges import Gauges
 from kthena.state.objects import ObjectView
 from kthena.state.snapshot import Outcomes
 
@@ -30,5 +30,7 @@ class Tracked:
     """The object as the server last gave it to us, while the cache is behind that."""
     status_due: float | None = None
     logged: set[str] = field(default_factory=set)
-    groups: Mapping[str, int] = field(default_factory=dict)
+    gauges: Gauges = field(default_factory=Gauges)
+    conditions: tuple[tuple[str, str], ...] = ()
+    """Each type with its status, for the metrics."""
     rebuilds: Counter[str] = field(default_factory=Counter)

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from kthena.api.parsing import without_roles
 from kthena.api.problems import Problem
-from kthena.api.validation import restart_problems
+from kthena.api.validation import annotation_problems
 from kthena.client.client import ApiError, Client
 from kthena.client.shares import Shares
 from kthena.controller.caches import name_selector
@@ -80,7 +80,7 @@ class Webhook:
         surroundings = _Surroundings(self.client, self.controller_namespace)
         if old and old.get("spec") == new.get("spec"):
             # A spec that has gone bad must not block a stop, a pause, or the removal of a finalizer.
-            before, after = (list(restart_problems(without_roles(each))) for each in (old, new))
+            before, after = (list(annotation_problems(without_roles(each))) for each in (old, new))
             problems = [problem for problem in after if problem not in before]
         else:
             problems = await self._problems(namespace, new, surroundings)

@@ -26,7 +26,7 @@ def rules(registry: Registry, *, namespaced: bool) -> list[Object]:
     allow(POD, *_READ, "create", "patch", "delete")
     allow(CONTROLLER_REVISION, *_READ, "create", "patch", "delete")
     allow(CONFIG_MAP, *_WRITE)
-    allow(EVENT, "create", "patch")
+    allow(EVENT, "create", "patch", "list")
     for installed in registry.all():
         if installed.plugin is None:
             continue

@@ -12,7 +12,8 @@ from kthena.plugins.instance import HookError
 from kthena.plugins.results import Event
 from kthena.render.companions import Companion, Key
 from kthena.state.observed_units import ReplicaId
-from kthena.state.pods import Trouble
+from kthena.state.pods import PodView, Trouble
+from kthena.state.record import FailedOn
 from kthena.state.snapshot import CallId
 
 # Keeps one pass to a few seconds, so that status, recovery and edits are not held up by a large bring-up.
@@ -103,6 +104,17 @@ class Hold(NamedTuple):
     message: str
 
 
+class Failure(NamedTuple):
+    """A pod that is failing, or has just been found lost. The fields are those of `PastFailure`."""
+
+    at: int
+    pod_name: str
+    pod: PodView | None
+    cause: Trouble
+    rebuilds: int
+    next_try: int | None
+
+
 class HookCall(NamedTuple):
     """Its outcome comes back in a later snapshot, under its id."""
 
@@ -148,6 +160,8 @@ class Effects:
     events: list[Event] = field(default_factory=list)
     rebuilds: list[str] = field(default_factory=list)
     """The cause of each rebuild that begins."""
+    failures: list[Failure] = field(default_factory=list)
+    failed_on: list[FailedOn] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return self.wake_at is not None or any(getattr(self, name) for name in _LISTS)

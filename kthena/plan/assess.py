@@ -127,7 +127,10 @@ def _assess_groups(ctx: PlanContext, strategy: Strategy) -> Fleet[Group]:
 
     units = list(ctx.cache.per_group("assess", ctx.inputs, inputs(), work, timeless=True).values())
     desired = ctx.spec.replicas if ctx.valid else sum(not (each.leaving or each.surge) for each in units)
-    groups = with_shares(ctx, Fleet(units, strategy.group_budget(ctx.spec, 0 if ctx.stopped else desired)))
+    budget = strategy.group_budget(ctx.spec, 0 if ctx.stopped else desired)
+    if abandoned := [each for each in units if each.observed.record.abandoned]:
+        units = [each for each in units if not each.observed.record.abandoned]
+    groups = with_shares(ctx, Fleet(units, budget, abandoned=abandoned))
     return _with_surge_recognised(ctx, groups) if ctx.valid and not ctx.record.update else groups
 
 

@@ -18,6 +18,7 @@ from kthena.plan.role_counts import handovers
 from kthena.plan.rollout.pace import pace, roll_decisions, within
 from kthena.plan.rollout.steering import Course, steer
 from kthena.plan.rollout.strategy import Strategy
+from kthena.plan.stand_ins import start_stand_ins
 from kthena.plan.units import Fleet, Group, revisions_in_use
 from kthena.state.record import Parked
 
@@ -32,7 +33,7 @@ class Decided:
 
 def decide(assessment: Assessment) -> Decided:
     ctx, current, effects = assessment.ctx, assessment.current_revision, Effects(assessment.ctx.now)
-    found = groups = _carry_on(ctx, assessment.groups, effects)
+    found = groups = start_stand_ins(ctx, _carry_on(ctx, assessment.groups, effects), effects)
     course = steer(ctx, assessment.strategy, groups, current, effects)
     if ctx.stopped:
         groups = _move(ctx, groups, Proposal("the ModelServing is stopped", remove=groups.staying), effects)
@@ -60,6 +61,8 @@ def _carry_on(ctx: PlanContext, groups: Fleet[Group], effects: Effects) -> Fleet
         companions_of = {child.role_id for _, child in children.among(members) if holds_up(group, child)}
         return transitions.finish(ctx, group, companions_of, protected=protected), own
 
+    if groups.abandoned:
+        groups = replace(groups, abandoned=[left for each in groups.abandoned if (left := work(each, False)[0])])
     return _each_group(ctx, "carry on", (children.inputs, is_short), groups, work, effects)
 
 

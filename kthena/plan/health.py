@@ -21,12 +21,15 @@ def assess_group(ctx: PlanContext, observed: ObservedGroup) -> Group:
     if (records := tuple((each.ordinal, each.record) for each in replicas)) != record.replicas:
         observed = observed._replace(record=record._replace(replicas=records))
     by_role: dict[str, list[Replica]] = {}
+    abandoned: dict[str, list[Replica]] = {}
     for replica in replicas:
-        by_role.setdefault(replica.role, []).append(replica)
+        (abandoned if replica.record.abandoned else by_role).setdefault(replica.role, []).append(replica)
     data = ctx.revisions.data(record.revision)
-    own_roles = [*dict.fromkeys([*(data.roles if data else ()), *by_role])]
+    own_roles = [*dict.fromkeys([*(data.roles if data else ()), *by_role, *abandoned])]
     roles = {
-        role: Fleet(by_role.get(role, ()), ctx.role_budget(role, desired), (observed.ordinal, role))
+        role: Fleet(
+            by_role.get(role, ()), ctx.role_budget(role, desired), (observed.ordinal, role), abandoned.get(role, ())
+        )
         for role, desired in _wanted(ctx, dict(record.shares), own_roles, by_role).items()
     }
     wanted = {role: fleet for role, fleet in roles.items() if fleet.budget.desired}
@@ -42,6 +45,7 @@ def assess_group(ctx: PlanContext, observed: ObservedGroup) -> Group:
         surge=record.surge,
         teardown=record.teardown,
         leaving=record.teardown is Teardown.REMOVE,
+        position=observed.ordinal if record.position is None else record.position,
         draining=record.draining,
         has_drain=record.draining or any(each.draining for each in replicas),
         in_traffic=any(each.in_traffic for each in replicas),
@@ -60,6 +64,8 @@ def assess_group(ctx: PlanContext, observed: ObservedGroup) -> Group:
         roles=roles,
         revisions=frozenset((record.revision, *(each.revision for each in replicas), *labelled)),
         available_roles=tuple(each.role for each in up if each.available),
+        up_to_date=sum(x.available and (not x.outdated or x.ordinal in roles[x.role].protected) for x in up),
+        surplus=len(replicas) > sum(fleet.budget.desired for fleet in wanted.values()),
         causes=tuple(cause for each in up for cause in each.causes),
         joining=ctx.routed and stays and any(each.serving and not each.in_traffic for each in replicas),
         unmade=sum(len(each.missing) for each in replicas if standing and not each.record.whole),
@@ -130,6 +136,7 @@ def _assess_replica(ctx: PlanContext, observed: ObservedReplica, group_teardown:
         surge=record.surge,
         teardown=record.teardown,
         leaving=record.teardown is Teardown.REMOVE,
+        position=ordinal if record.position is None else record.position,
         draining=record.draining,
         has_drain=record.draining,
         in_traffic=any(pod.serving is not None and not pod.terminating for pod in pods.values()),

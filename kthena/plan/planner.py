@@ -17,7 +17,10 @@ from kthena.plan.decide import decide
 from kthena.plan.listeners import Listeners
 from kthena.plan.next_record import next_record, record_writes
 from kthena.plan.rollout.preflight import preflight
-from kthena.plan.status.events import groups_by_state, replica_events
+from kthena.plan.status.causes import unexplained
+from kthena.plan.status.deadline import check_deadline
+from kthena.plan.status.events import replica_events
+from kthena.plan.status.failures import exits_in
 from kthena.plan.status.findings import Findings, plugin_conditions, progress
 from kthena.plan.status.report import Report, report
 from kthena.plan.sync.writes import sync
@@ -39,8 +42,9 @@ class Plan:
     """Revisions and the record, one by one. If one fails, nothing after it may happen."""
     steps: Sequence[Sequence[Write]] = ()
     """One after another. The writes of one step may run at the same time."""
-    groups: Mapping[str, int] = field(default_factory=dict)
-    """How many groups are in each state."""
+    unexplained: Sequence[str] = ()
+    exited: Sequence[str] = ()
+    """Both are the uids of pods whose events may say more than their status does."""
     announced: Mapping[int, ReplicaStates] = field(default_factory=dict)
     """For the next snapshot, once the events have been sent."""
     reads: frozenset[Read] = field(default=frozenset(), compare=False)
@@ -88,20 +92,22 @@ def plan(snapshot: Snapshot, cache: Cache) -> Plan:
     # 5. Gather what the status and the events will say.
     state = progress(ctx, course.strategy, groups, is_waiting=bool(steering and steering.waiting))
     conditions = plugin_conditions(ctx, groups, course, effects)
-    findings = Findings(ctx, course, assessment.groups, state, current, conditions, effects.holds)
+    deadline = check_deadline(ctx, course, groups, conditions, effects, has_work=state.has_work)
+    findings = Findings(ctx, course, assessment.groups, state, current, conditions, effects.holds, deadline)
     effects.events += replica_events(ctx, groups)
 
     # 6. Remember it all, before any of it is done.
-    record = next_record(findings, decided.parked, synced.kinds)
+    record = next_record(findings, decided.parked, synced.kinds, effects)
     memory = [*revision_writes(ctx.target, ctx.live), *record_writes(ctx, record, force=assessment.record_is_damaged)]
 
-    announced = {group.ordinal: group.replica_states for group in groups.units}
+    announced = {group.ordinal: group.replica_states for group in groups.with_abandoned}
     ctx.cache.close(announced.keys(), synced.recheck_from)
     return Plan(
         effects,
         memory=memory,
         steps=synced.steps,
-        groups=groups_by_state(groups),
+        unexplained=unexplained(groups),
+        exited=exits_in(record.failures, ctx.now),
         announced=announced,
         reads=frozenset(ctx.cache.reads),
         findings=findings,

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from math import ceil, floor
 
 from kthena.api import names
-from kthena.plan.actions import Action, Decision, Effects
+from kthena.plan.actions import Action, Decision, Effects, Failure
 from kthena.plan.context import PlanContext
 from kthena.plan.health import assess_group
 from kthena.plan.transitions import apply_to_group
 from kthena.plan.units import Group, Replica
 from kthena.plugins.results import Event
 from kthena.state.observed_units import ReplicaId
-from kthena.state.pods import RESTART_REPORT_SECONDS, PodView, evidence
-from kthena.state.record import Failures, ReplicaRecord
+from kthena.state.pods import RESTART_REPORT_SECONDS, PodView, Trouble, evidence
+from kthena.state.record import FailedOn, Failures, ReplicaRecord
 
 FIRST_BACKOFF_SECONDS = 2
 MAX_BACKOFF_SECONDS = 300
@@ -20,7 +20,7 @@ HEALTHY_RESET_SECONDS = 600
 _NONE = Failures()
 
 
-def backoff(rebuilds: int) -> float:
+def backoff(rebuilds: int) -> int:
     return min(MAX_BACKOFF_SECONDS, FIRST_BACKOFF_SECONDS << min(rebuilds - 1, 16)) if rebuilds else 0
 
 
@@ -42,6 +42,8 @@ def recover(ctx: PlanContext, group: Group, effects: Effects) -> Group:
         if is_held or not all(ctx.revisions.can_render(each.revision, each.role) for each in replicas):
             # Nothing is rebuilt, but a pod that has only lost its name label should still get it back.
             effects.presumed_lost += _missing(ctx, group, replicas)
+            rebuilds = _rebuilds(replicas)
+            effects.failures += (_failure(pod, since, rebuilds, None) for _, pod, since in _failing(replicas))
             continue
         what = "the pod" if policy == "None" else ctx.unit_name(group.ordinal, unit)
         if policy != "None" and _report_loss(ctx, group, replicas, what, effects):
@@ -52,12 +54,14 @@ def recover(ctx: PlanContext, group: Group, effects: Effects) -> Group:
             message = f"Rebuilding {ctx.unit_name(group.ordinal, unit)}: {why}{cause}"
             effects.events.append(Event("Warning", "UpdateTimedOut", message))
             effects.rebuilds.append("UpdateTimedOut")
+            now, trouble = ceil(ctx.now), Trouble("UpdateTimedOut", why + cause)
+            effects.failures.append(Failure(now, late[0].name, late[0], trouble, _rebuilds(replicas), now))
             decisions.append(Decision(Action.REBUILD, group.ordinal, unit, why, planned=False))
         elif overdue := _overdue(ctx, replicas, effects):
             replica, record, pod = overdue
             blamed[replica] = record
             effects.evidence.append(Event("Warning", "PodFailed", f"Rebuilding {what}: {evidence(pod)}"))
-            effects.rebuilds.append(pod.cause.reason if pod.cause else "ContainerFailed")
+            effects.rebuilds.append(_cause(pod).reason)
             if policy == "None":
                 effects.dead_pods.append(pod.name)
             else:
@@ -123,33 +127,67 @@ def _missing(ctx: PlanContext, group: Group, replicas: Sequence[Replica]) -> lis
 def _report_loss(ctx: PlanContext, group: Group, replicas: Sequence[Replica], what: str, effects: Effects) -> bool:
     """Whether a pod is missing or terminating."""
     missing = _missing(ctx, group, replicas)
-    lost = missing + [pod.name for replica in replicas for pod in replica.pods.values() if pod.terminating]
-    if lost:
+    going = {pod.name: pod for replica in replicas for pod in replica.pods.values() if pod.terminating}
+    if lost := next(iter([*missing, *going]), None):
+        cause, now = Trouble("PodLost", f"pod {lost} was deleted"), ceil(ctx.now)
         effects.presumed_lost += missing
-        effects.rebuilds.append("PodLost")
-        effects.events.append(Event("Warning", "PodLost", f"Rebuilding {what}: pod {lost[0]} was deleted"))
+        effects.rebuilds.append(cause.reason)
+        effects.failures.append(Failure(now, lost, going.get(lost), cause, _rebuilds(replicas), now))
+        effects.events.append(Event("Warning", cause.reason, f"Rebuilding {what}: {cause.message}"))
     return bool(lost)
+
+
+def _rebuilds(replicas: Sequence[Replica]) -> int:
+    return sum(replica.record.health.rebuilds for replica in replicas)
+
+
+def _failing(replicas: Sequence[Replica]) -> list[tuple[Replica, PodView, int]]:
+    """Each failing pod, with its replica and the time that it was first seen so."""
+    return [(each, each.pods[worker], since) for each in replicas for worker, since in each.record.health.failing]
+
+
+def _cause(pod: PodView) -> Trouble:
+    return pod.cause or Trouble("ContainerFailed", f"pod {pod.name}: a container exited")
+
+
+def _failure(pod: PodView, since: int, rebuilds: int, next_try: int | None) -> Failure:
+    return Failure(since, pod.name, pod, _cause(pod), rebuilds, next_try)
 
 
 def _overdue(
     ctx: PlanContext, replicas: Sequence[Replica], effects: Effects
 ) -> tuple[ReplicaId, ReplicaRecord, PodView] | None:
     """The failing pod, if any, whose time is up, with its replica's record once that has counted the rebuild."""
-    grace = ctx.recovery.grace_seconds
-    delay = backoff(sum(replica.record.health.rebuilds for replica in replicas))
+    failing, rebuilds = _failing(replicas), _rebuilds(replicas)
     # A rebuild would throw the pull away, and the restart may only be a timeout while waiting for that very pod.
     pulling = any(pod.pulling for replica in replicas for pod in replica.pods.values())
-    for replica in replicas:
-        health = replica.record.health
-        for worker, since in health.failing:
-            pod = replica.pods[worker]
-            # An eviction costs no wait, unless it follows another with no readiness in between.
-            counts = (health.evicted or not pod.evicted) and worker != health.blamed
-            wait = max(grace, delay if counts else 0)
-            if (pulling and not pod.finished) or (wait and effects.waits_until(since + wait)):
-                continue
-            counted = health._replace(blamed=worker, evicted=pod.evicted)
-            if counts:
-                counted = counted._replace(rebuilds=health.rebuilds + 1, ready_since=0)
-            return replica.id, replica.record._replace(health=counted), pod
+    for position, (replica, pod, since) in enumerate(failing):
+        assert pod.place is not None
+        health, worker = replica.record.health, pod.place[3]
+        # An eviction costs no wait, unless it follows another with no readiness in between.
+        counts = (health.evicted or not pod.evicted) and worker != health.blamed
+        wait, is_held = (
+            max(ctx.recovery.grace_seconds, backoff(rebuilds) if counts else 0),
+            pulling and not pod.finished,
+        )
+        if worker != health.blamed:
+            effects.failures.append(_failure(pod, since, rebuilds, None if is_held else since + wait))
+        if is_held or (wait and effects.waits_until(since + wait)):
+            continue
+        counted = health._replace(blamed=worker, evicted=pod.evicted)
+        if counts:
+            counted = counted._replace(rebuilds=health.rebuilds + 1, ready_since=0)
+            effects.failed_on += _failed_on(ctx, failing)
+        if worker != health.blamed:
+            # The pod that set its peers crashing may not be the one whose time is up first.
+            later = failing[position + 1 :]
+            effects.failures += (_failure(peer, at, rebuilds, since + wait) for _, peer, at in later)
+        return replica.id, replica.record._replace(health=counted), pod
     return None
+
+
+def _failed_on(ctx: PlanContext, failing: Sequence[tuple[Replica, PodView, int]]) -> list[FailedOn]:
+    """One for each node. Peers fall together, so only repeats tell which node is at fault."""
+    pods = {pod.node: (replica.role, _cause(pod).reason) for replica, pod, _ in reversed(failing) if pod.node}
+    wanted = ctx.chain.implementing("avoid_nodes")
+    return [FailedOn(ceil(ctx.now), node, *about) for node, about in pods.items()] if wanted else []

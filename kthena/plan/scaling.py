@@ -117,7 +117,7 @@ def _revision_for_new_replica(ctx: PlanContext, group: Group, role: str, ordinal
 def groups_with_state(ctx: PlanContext, groups: Fleet[Group]) -> Iterator[int]:
     """The free ordinals that retained companions wait at. None under a partition, which goes by the lowest ordinals."""
     if not (groups.budget.partition or _partitions_roles(ctx)):
-        free = ctx.holdings.groups.keys() - {group.ordinal for group in groups.units}
+        free = ctx.holdings.groups.keys() - {group.ordinal for group in groups.with_abandoned}
         yield from sorted(ordinal for ordinal in free if any(_retained(ctx, ordinal)))
 
 
@@ -125,7 +125,7 @@ def _replicas_with_state(ctx: PlanContext, group: Group, role: str) -> Iterator[
     if not group.roles[role].budget.partition:
         ids = ((each.role_id or "").rpartition("-") for each in _retained(ctx, group.ordinal))
         found = {int(ordinal) for name, _, ordinal in ids if name == role and ordinal.isdecimal()}
-        yield from sorted(found - {replica.ordinal for replica in group.roles[role].units})
+        yield from sorted(found - {replica.ordinal for replica in group.roles[role].with_abandoned})
 
 
 def _retained(ctx: PlanContext, group: int) -> Iterator[ObjectView]:
@@ -138,7 +138,7 @@ def _grow(fleet: Fleet[U], with_state: Iterable[int], *, is_parked: bool) -> tup
     short = fleet.budget.desired - sum(not unit.surge for unit in fleet.units)
     if short <= 0:
         return [], []
-    units = {unit.ordinal: unit for unit in fleet.units}
+    units = {unit.ordinal: unit for unit in fleet.with_abandoned}
 
     def usable(start: int) -> Iterator[int]:
         return (n for n in count(start) if n not in units or (units[n].surge and not units[n].leaving))

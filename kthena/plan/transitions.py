@@ -66,6 +66,8 @@ def _withdrawn(record: R) -> R:
 def withdraw_untouched(ctx: PlanContext, group: Group) -> Group:
     """Takes back each teardown that has not touched a pod yet. It is decided again if it is still right."""
     observed = group.observed
+    if observed.record.abandoned:
+        return group
     replicas = {each.id: _withdrawn(each.record) for each in group.replicas if each.teardown and each.intact}
     members = [each for each in group.replicas if not each.leaving or each.intact] if group.teardown else []
     if members and all(each.intact for each in members):
@@ -144,7 +146,7 @@ def finish(ctx: PlanContext, group: Group, companions_of: Collection[str | None]
     """
     if group.teardown is None:
         gone = {
-            each.id: _successor(ctx, group, each)
+            each.id: None if each.leaving else replica_successor(ctx, group, each)
             for each in group.replicas
             if _is_gone(each.record, bool(each.pods) or names.role_id(*each.id) in companions_of)
         }
@@ -153,21 +155,21 @@ def finish(ctx: PlanContext, group: Group, companions_of: Collection[str | None]
         return group
     if group.leaving:
         return None
+    return assess_group(ctx, ObservedGroup(group.ordinal, group_successor(ctx, group, protected=protected), {}))
+
+
+def group_successor(ctx: PlanContext, group: Group, *, protected: bool) -> GroupRecord:
     record = after(group.observed.record, Trigger.EMPTY)
     if group.teardown is Teardown.UPDATE and ctx.may_update and not protected:
-        record = record._replace(revision=ctx.update, replicas=())
-    else:
-        record = record._replace(replicas=tuple((each.ordinal, _afresh(each, each.revision)) for each in group.staying))
-    return assess_group(ctx, ObservedGroup(group.ordinal, record, {}))
+        return record._replace(revision=ctx.update, replicas=())
+    return record._replace(replicas=tuple((each.ordinal, _afresh(each, each.revision)) for each in group.staying))
 
 
 def _is_gone(record: GroupRecord | ReplicaRecord, has_objects: bool) -> bool:
     return not has_objects and next_phase(record, Trigger.EMPTY) is Phase.GONE
 
 
-def _successor(ctx: PlanContext, group: Group, replica: Replica) -> ReplicaRecord | None:
-    if replica.leaving:
-        return None
+def replica_successor(ctx: PlanContext, group: Group, replica: Replica) -> ReplicaRecord:
     revision = replica.revision
     if replica.teardown is Teardown.UPDATE and not group.protects(replica):
         revision = ctx.update if ctx.rules.mixes_revisions and ctx.may_update else group.revision

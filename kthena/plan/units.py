@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
+from operator import attrgetter
 from typing import Generic, TypeVar
 
 from kthena.api import names
@@ -26,6 +27,8 @@ class Unit:
     teardown: Teardown | None
     leaving: bool
     """It is being removed for good."""
+    position: int
+    """Its place in the order that the partition goes by: its ordinal, or that of the unit which it stands in for."""
     draining: bool
     has_drain: bool
     """It is draining, or one of its replicas is."""
@@ -89,6 +92,12 @@ class Fleet(Generic[U]):
     budget: Budget
     role_in: tuple[int, str] | None = None
     """For replicas, their group and role."""
+    abandoned: Sequence[U] = ()
+    """They are not among `units`, so they count against no budget and no plugin sees them."""
+
+    @property
+    def with_abandoned(self) -> Sequence[U]:
+        return sorted((*self.units, *self.abandoned), key=attrgetter("ordinal")) if self.abandoned else self.units
 
     @cached_property
     def staying(self) -> list[U]:
@@ -102,10 +111,11 @@ class Fleet(Generic[U]):
     def protected(self) -> frozenset[int]:
         """The ordinals of the first units. One that is being rebuilt stays among them."""
         partition = self.budget.partition
-        return frozenset(unit.ordinal for unit in self.regular[:partition]) if partition else frozenset()
+        first = sorted(self.regular, key=attrgetter("position"))[:partition] if partition else ()
+        return frozenset(unit.ordinal for unit in first)
 
     def free_ordinals(self, start: int = 0) -> Iterator[int]:
-        taken = {unit.ordinal for unit in self.units}
+        taken = {unit.ordinal for unit in self.with_abandoned}
         return (ordinal for ordinal in count(start) if ordinal not in taken)
 
 
@@ -119,6 +129,10 @@ class Group(Unit):
     """Every revision that it or its pods name."""
     available_roles: Sequence[str]
     """The role of each available replica."""
+    up_to_date: int
+    """How many of those replicas no rollout has to replace."""
+    surplus: bool
+    """It has more replicas than it should, counting those that are on their way out."""
     causes: Sequence[Trouble]
     """Of the failing pods in the replicas that are meant to be up."""
     joining: bool
@@ -174,4 +188,4 @@ class Group(Unit):
 
 
 def revisions_in_use(groups: Fleet[Group]) -> set[str]:
-    return set[str]().union(*{group.revisions for group in groups.units})
+    return set[str]().union(*{group.revisions for group in groups.with_abandoned})

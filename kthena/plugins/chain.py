@@ -26,6 +26,7 @@ from kthena.plugins.checks import Declared
 from kthena.plugins.class_checks import WRAPPABLE_HOOKS
 from kthena.plugins.contexts import Context, GroupContext, PodContext, RoleContext, ServingContext
 from kthena.plugins.instance import HookError, PluginInstance
+from kthena.plugins.nodes import NodeFailure
 from kthena.plugins.peers import ChainPeers
 from kthena.plugins.results import Condition, Gang, Pod
 from kthena.plugins.roles import Pace, Start
@@ -208,6 +209,12 @@ class Chain:
     def update_in_place(self, ctx: RoleContext) -> float | None:
         return self._first("update_in_place", checks.time_limit, ctx)
 
+    def abandon_after(self, pod: Pod, ctx: PodContext) -> float | None:
+        return self._first("abandon_after", checks.wait, ctx, pod=pod)
+
+    def avoid_nodes(self, failures: Sequence[NodeFailure], ctx: PodContext) -> Answers[str]:
+        return self._collect("avoid_nodes", ctx, lambda _, result: checks.node_names(result), failures=failures)
+
     def role_replicas(
         self, totals: Mapping[str, int], ctx: Context, bounded: Callable[[Mapping[str, int]], dict[str, int]]
     ) -> tuple[dict[str, int], list[HookError]]:
@@ -287,21 +294,25 @@ class Chain:
         )
 
     def _first(self, hook: str, check: Callable[[Any], _T | None], ctx: RoleContext, **arguments: Any) -> _T | None:
-        entry = ctx.is_entry if isinstance(ctx, PodContext) else None
-        in_scope = (each for each in self.implementing(hook) if each.scope.covers(ctx.role_name, entry=entry))
-        answers = (instance.call(hook, check, ctx=ctx, **arguments) for instance in in_scope)
+        answers = (instance.call(hook, check, ctx=ctx, **arguments) for instance in self._covering(hook, ctx))
         return next((answer for answer in answers if answer is not None), None)
 
-    def _collect(self, hook: str, ctx: Context, check: Callable[[PluginInstance, Any], list[_T]]) -> Answers[_T]:
+    def _collect(
+        self, hook: str, ctx: Context, check: Callable[[PluginInstance, Any], list[_T]], **arguments: Any
+    ) -> Answers[_T]:
         answers: Answers[_T] = Answers([], [])
-        for instance in self.implementing(hook):
-            if isinstance(ctx, RoleContext) and not instance.scope.covers(ctx.role_name):
-                continue
+        for instance in self._covering(hook, ctx):
             try:
-                answers.values.extend(instance.call(hook, partial(check, instance), ctx=ctx))
+                answers.values.extend(instance.call(hook, partial(check, instance), ctx=ctx, **arguments))
             except HookError as error:
                 answers.errors.append(error)
         return answers
+
+    def _covering(self, hook: str, ctx: Context) -> Sequence[PluginInstance]:
+        if not isinstance(ctx, RoleContext):
+            return self.implementing(hook)
+        entry = ctx.is_entry if isinstance(ctx, PodContext) else None
+        return [each for each in self.implementing(hook) if each.scope.covers(ctx.role_name, entry=entry)]
 
     @cached_property
     def _hooks(self) -> Any:

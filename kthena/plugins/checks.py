@@ -23,6 +23,7 @@ _T = TypeVar("_T")
 # Leaves room in a label value for a collision suffix.
 _REVISION_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,48}[a-z0-9])?")
 _OBJECT_NAME = re.compile(r"[A-Za-z0-9][-A-Za-z0-9_.:]{0,252}")
+_NODE_NAME = re.compile(r"(?=.{1,253}$)[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 _OWN_CONDITIONS = frozenset(
     {
         *("Available", "Progressing", "UpdateInProgress"),
@@ -191,6 +192,18 @@ def seconds(value: object) -> float:
     if not (isinstance(value, int | float) and 0 <= value < math.inf):
         raise ContractError(f"gave {value!r} seconds, which is not a number from 0")
     return value
+
+
+def wait(value: object) -> float | None:
+    return None if value is None else seconds(value)
+
+
+def node_names(value: object) -> list[str]:
+    names = _items(value, str, "node name")
+    for name in names:
+        if not _NODE_NAME.fullmatch(name):
+            raise ContractError(f"returned {name!r}, which no node can be named")
+    return names
 
 
 def time_limit(value: object) -> float | None:

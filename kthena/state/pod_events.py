@@ -7,6 +7,7 @@ from kthena.k8s.pods import container_statuses
 from kthena.state.pods import PodView, Trouble
 
 _MAX_MESSAGE = 400
+_MAX_EVENTS = 16
 _NODE_NOT_READY = "NodeNotReady"
 
 
@@ -87,3 +88,13 @@ def _container(event: Object) -> str:
 
 def _text(event: Object) -> str:
     return " ".join(event.get("message", "").split())[:_MAX_MESSAGE].removesuffix(":")
+
+
+def essentials(events: Sequence[Object]) -> list[Object]:
+    """As much of them as is read here, of a bounded size, and the same while they only repeat."""
+    return [
+        {key: event.get(key, "")[:_MAX_MESSAGE] for key in ("type", "reason", "message")}
+        | {"involvedObject": {"fieldPath": event["involvedObject"].get("fieldPath", "")[:_MAX_MESSAGE]}}
+        | {"metadata": {"resourceVersion": -position}}
+        for position, event in enumerate(_newest_first(events)[:_MAX_EVENTS])
+    ]

@@ -232,14 +232,22 @@ def _exit_text(container: Object) -> str:
     return f"container {container['name']} exited with code {last.get('exitCode')}{reason}"
 
 
+def _exited(pod: Object) -> list[Object]:
+    return _unwell(pod) or [each for each in (pod.get("status") or {}).get("containerStatuses", ()) if _last_exit(each)]
+
+
+def log_tail(view: PodView) -> str:
+    """The termination message of the container that has failed."""
+    return next(filter(None, (_last_exit(each).get("message", "").strip() for each in _exited(view.body))), "")
+
+
 def evidence(view: PodView) -> str:
     """What someone would want to know about a failed pod after it is gone."""
     pod = view.body
     status = pod.get("status") or {}
-    exited = _unwell(pod) or [each for each in status.get("containerStatuses", ()) if _last_exit(each)]
     parts = [
         _exit_text(each) + (f": {message.strip()[-500:]}" if (message := _last_exit(each).get("message")) else "")
-        for each in exited
+        for each in _exited(pod)
     ]
     if view.finished:
         parts.append(" ".join(filter(None, (f"phase {status['phase']}", status.get("reason"), status.get("message")))))

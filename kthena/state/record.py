@@ -67,6 +67,10 @@ class ReplicaRecord(NamedTuple):
     draining: bool = False
     drained_at: float | None = None
     held_since: float | None = None
+    abandoned: bool = False
+    """It is being removed and a pod of it will not go, so nothing waits for it. Its ordinal stays taken."""
+    position: int | None = None
+    """Of a stand-in for a protected unit: that one's ordinal, by which the partition goes."""
     health: Failures = Failures()
     unknown: bytes = b""
 
@@ -85,6 +89,8 @@ class GroupRecord(NamedTuple):
     """When it was first seen to be out of traffic."""
     held_since: float | None = None
     """Set while its drain waits for the route: first with its serving labels on, then for backends to drop it."""
+    abandoned: bool = False
+    position: int | None = None
     unknown: bytes = b""
 
 
@@ -122,6 +128,28 @@ class PastFailure(NamedTuple):
     """How often its unit had been rebuilt in a row before."""
     next_try: int | None = None
     """When its unit was due to be rebuilt. `None` while a pause or an image pull holds that back."""
+    unknown: bytes = b""
+
+
+class LastProgress(NamedTuple):
+    """The clock of the progress deadline."""
+
+    at: int
+    goal: str
+    """A digest of what is being rolled out. Another one starts the clock again."""
+    counts: str
+    """A digest of what `best` depends on."""
+    best: tuple[int, int]
+    unknown: bytes = b""
+
+
+class FailedOn(NamedTuple):
+    """A failure that has cost a rebuild, for `avoid_nodes`."""
+
+    at: int
+    node: str
+    role: str
+    reason: str
     unknown: bytes = b""
 
 
@@ -164,12 +192,18 @@ class Record:
     """`last_size`, where `groups` does not show it."""
     failures: tuple[PastFailure, ...] = ()
     """The last few, oldest first."""
+    failed_on: tuple[FailedOn, ...] = ()
+    last_progress: LastProgress | None = None
     unknown: bytes = b""
 
     @property
     def last_size(self) -> int:
         """The spec's number of groups, or the higher one that it was lowered from until the excess has been removed."""
-        return sum(not group.surge for group in self.groups.values()) if self.size is None else self.size
+        return (
+            sum(not (group.surge or group.abandoned) for group in self.groups.values())
+            if self.size is None
+            else self.size
+        )
 
 
 def annotations_digest(annotations: Mapping[str, str]) -> str:

@@ -11,14 +11,25 @@ from kthena.api.models import PluginEntry
 from kthena.api.validation import MAX_PODS
 from kthena.k8s.kinds import Kind
 from kthena.k8s.objects import Object, canonical, format_path
-from kthena.state.record import Failures, GroupRecord, Parked, PastFailure, Record, ReplicaRecord, Steering, Teardown
+from kthena.state.record import (
+    FailedOn,
+    Failures,
+    GroupRecord,
+    LastProgress,
+    Parked,
+    PastFailure,
+    Record,
+    ReplicaRecord,
+    Steering,
+    Teardown,
+)
 
 RECORD_VERSION = 1
 DATA_KEY = "record"
 # Far above any real record. An edited range of ordinals must not be able to exhaust our memory.
 _MAX_UNITS = 4 * MAX_PODS
 # These came after the first release, which stores every other top-level key even at its default.
-_OMITTED_AT_DEFAULT = ("chain", "recovery", "parked", "totals", "size", "failures")
+_OMITTED_AT_DEFAULT = ("chain", "recovery", "parked", "totals", "size", "failures", "failed_on", "last_progress")
 _T = TypeVar("_T", bound=Hashable)
 # One that can be printed as a date.
 _Time = Annotated[int, Field(ge=0, lt=2**37)]
@@ -62,6 +73,8 @@ class _Units(_Stored):
     draining: bool = False
     drained_at: float | None = None
     held_since: float | None = None
+    abandoned: bool = False
+    position: NonNegativeInt | None = None
 
     @property
     def count(self) -> int:
@@ -110,6 +123,20 @@ class _PastFailure(_Stored):
     next_try: _Time | None = None
 
 
+class _FailedOn(_Stored):
+    at: _Time
+    node: str
+    role: str
+    reason: str
+
+
+class _LastProgress(_Stored):
+    at: _Time
+    goal: str
+    counts: str
+    best: tuple[int, int]
+
+
 class _Record(_Stored):
     version: int
     update: str = ""
@@ -134,6 +161,8 @@ class _Record(_Stored):
     size: NonNegativeInt | None = None
     failures: list[OnErrorOmit[_PastFailure]] = []
     """A damaged entry is not worth the rest of the record."""
+    failed_on: list[OnErrorOmit[_FailedOn]] = []
+    last_progress: _LastProgress | None = None
 
 
 class _Version(_Stored):
@@ -164,7 +193,9 @@ def decode(config_map: Object) -> Record:
 
 def _record(stored: _Record) -> Record:
     return Record(
-        **stored.fields("version", "kinds", "steering", "groups", "chain", "failures"),
+        **stored.fields("version", "kinds", "steering", "groups", "chain", "failures", "failed_on", "last_progress"),
+        failed_on=tuple(FailedOn(**each.fields()) for each in stored.failed_on),
+        last_progress=LastProgress(**stored.last_progress.fields()) if stored.last_progress else None,
         failures=tuple(PastFailure(**each.fields()) for each in stored.failures),
         kinds=frozenset(Kind(*kind) for kind in stored.kinds),
         steering=Steering(**stored.steering.fields()) if stored.steering.plugin else None,
@@ -196,8 +227,9 @@ def encode(record: Record) -> str:
         "steering": _encode_steering(record.steering) if record.steering else {},
         "groups": _entries(record.groups.items(), _encode_group),
     }
-    if record.failures:
-        fields["failures"] = list(map(_not_at_default, record.failures))
+    fields |= {key: list(map(_not_at_default, fields[key])) for key in ("failures", "failed_on") if key in fields}
+    if record.last_progress:
+        fields["last_progress"] = _not_at_default(record.last_progress)
     return canonical(_with_unknown(fields)).decode()
 
 

@@ -1,6 +1,6 @@
 """The planner's input. The planner changes none of it."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -51,6 +51,7 @@ class Outcomes:
     dry_runs: dict[Hashable, Outcome] = field(default_factory=dict)
     refused_revision: Outcome | None = None
     """Its value is the ControllerRevision's name and the `Trouble`."""
+    record_refused_at: float = 0
     written: dict[Key, tuple[str, str]] = field(default_factory=dict)
     """Each companion's digest as we last wrote it, and the resourceVersion that this gave. The object is then in order
     whatever it holds, which ends a fight with a server that rewrites what we send."""
@@ -60,6 +61,8 @@ class Outcomes:
     """The last plan's, in case it could not be stored."""
     announced: Mapping[int, ReplicaStates] = field(default_factory=dict)
     """By group: what the last events said."""
+    pod_events: Mapping[str, Sequence[Object]] = field(default_factory=dict)
+    """By uid, of the pods that the last plans asked about."""
     warned: frozenset[Trouble] | None = None
     """The troubles that have had their event. `None` until a status has been reported."""
 
@@ -70,3 +73,5 @@ class Snapshot:
     world: World
     outcomes: Outcomes
     now: float
+    keeps_log_tails: bool = True
+    """The operator lets the kubelet copy a crashed container's last lines into its pod's status."""

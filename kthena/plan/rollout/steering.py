@@ -1,11 +1,13 @@
 """Asks the chain's `steer_rollout` for its next step, and `check_rollout` for the verdicts that the step needs."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple, cast, get_args
 
 from kthena.api import names
 from kthena.plan.actions import Effects, HookCall
 from kthena.plan.context import PlanContext
+from kthena.plan.parking import GROUPS
 from kthena.plan.plugin_view import cluster_for_call, request_call, serving_context
 from kthena.plan.rollout.by_plugin import Steered, within_replicas
 from kthena.plan.rollout.strategy import Strategy
@@ -14,6 +16,7 @@ from kthena.plugins import calls
 from kthena.plugins.instance import HookError
 from kthena.plugins.results import CONDITION_NAME, Condition
 from kthena.plugins.steering import Check, Request, Rollout, Step
+from kthena.revisions.equality import Comparison
 from kthena.state.record import Steering
 from kthena.state.snapshot import CallId
 
@@ -87,6 +90,8 @@ def _rollout(ctx: PlanContext, groups: Fleet[Group], current: str, request: str)
     verb, _, rest = request.partition(" ")
     is_new = bool(ctx.record.update) and request != ctx.record.request and rest.partition(" ")[0] == ctx.update
     differing = {group.revision for group in groups.units if group.outdated and not group.current}
+    parked = _parked_revision(ctx)
+    kept = {parked, *(ctx.record.steering.keep if ctx.record.steering else ())}
     return Rollout(
         replicas=groups.budget.desired - groups.budget.partition,
         revisions=tuple(revision.label for revision in ranked if ctx.revisions.blueprint(revision.label)),
@@ -98,6 +103,28 @@ def _rollout(ctx: PlanContext, groups: Fleet[Group], current: str, request: str)
         conditions=_shown_conditions(ctx),
         checks=_verdicts(ctx),
         now=ctx.now,
+        # Not a `request`: plugins that were written before it know only the three.
+        undo=is_new and verb == "undo",
+        parked_revision=parked,
+        kept_outdated=frozenset(label for label in kept if _makes_other_pods(ctx, label)),
+    )
+
+
+def _parked_revision(ctx: PlanContext) -> str:
+    sizes = Counter[str]()
+    for revision, size in ctx.record.parked.get(GROUPS, ()):
+        sizes[revision] += size
+    return max(sizes, key=sizes.__getitem__, default="")
+
+
+def _makes_other_pods(ctx: PlanContext, label: str) -> bool:
+    """Whether a group on that revision would be outdated. A role with no replicas makes no difference."""
+    if label == ctx.update or (data := ctx.revisions.data(label)) is None:
+        return False
+    return any(
+        role not in data.roles or ctx.revisions.compare(label, role) is Comparison.REPLACE
+        for role in {*data.roles, *(each.name for each in ctx.spec.template.roles)}
+        if ctx.totals.get(role) or ctx.revisions.counts.get(role, 1)
     )
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from kthena.k8s.objects import Object
 from kthena.k8s.times import format_time, parse_time
 from kthena.plan.actions import Effects
+from kthena.plan.context import PlanContext
 from kthena.plugins.results import Condition, Parent
 from kthena.state.pods import Trouble
 
@@ -70,6 +71,12 @@ def listing(items: Sequence[object], separator: str = ", ", limit: int = MAX_LIS
     return separator.join([*map(str, items[:limit]), *more])
 
 
+def group_names(ctx: PlanContext, ordinals: Sequence[int], limit: int = MAX_LISTED) -> str:
+    """By name, since a bare ordinal reads like a count."""
+    names = [*map(ctx.group_name, ordinals[:limit]), *ordinals[limit:]]
+    return f"group{'s' * (len(ordinals) > 1)} {listing(names, limit=limit)}"
+
+
 def role_condition_type(role: str) -> str:
     return "".join(part[:1].upper() + part[1:] for part in re.split("[^A-Za-z0-9]", role)) + "RoleReady"
 
@@ -99,13 +106,3 @@ def stored_conditions(
         }
         stored.setdefault(condition.type, entry)
     return [stored[name] for name in sorted(stored)]
-
-
-def stalled_status(serving: Object, trouble: Trouble, now: float) -> Object:
-    """The last status, marked as no longer kept up to date."""
-    status, generation = serving.get("status") or {}, serving["metadata"]["generation"]
-    old = status.get("conditions") or []
-    marks = [Condition("Reconciled", False, *trouble), Condition("Ready", None, *trouble)]
-    fresh = stored_conditions(marks, old, generation, now)
-    kept = [entry for entry in old if entry["type"] not in ("Reconciled", "Ready")]
-    return status | {"conditions": sorted(kept + fresh, key=lambda entry: entry["type"])}

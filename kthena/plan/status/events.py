@@ -1,14 +1,11 @@
-"""Upstream's three Normal events, and the groups by state for the metrics."""
+"""Upstream's three Normal events."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 from kthena.api import names
 from kthena.plan.context import PlanContext
 from kthena.plan.units import Fleet, Group
 from kthena.plugins.results import Event
-
-_STATES = ("available", "starting", "failing", "draining", "terminating")
 
 
 def replica_events(ctx: PlanContext, groups: Fleet[Group]) -> Iterator[Event]:
@@ -24,14 +21,3 @@ def replica_events(ctx: PlanContext, groups: Fleet[Group]) -> Iterator[Event]:
             if state != before.get(replica.id, state if replica.pods else None):
                 who = f"{replica.role}/{names.role_id(*replica.id)} in ServingGroup {ctx.group_name(group.ordinal)}"
                 yield Event("Normal", f"Role{state}", f"Role {who} is now {state}")
-
-
-def groups_by_state(groups: Fleet[Group]) -> dict[str, int]:
-    counts = Counter(map(_state, groups.units))
-    return {state: counts[state] for state in _STATES}
-
-
-def _state(group: Group) -> str:
-    if group.teardown or group.draining:
-        return "terminating" if group.teardown else "draining"
-    return "available" if group.available else "failing" if group.cause else "starting"

@@ -11,6 +11,7 @@ from kthena.plan.plugin_view import serving_context
 from kthena.plan.rollout.steering import Course
 from kthena.plan.rollout.strategy import Strategy
 from kthena.plan.status.conditions import by_type, with_grace
+from kthena.plan.status.deadline import Deadline
 from kthena.plan.units import Fleet, Group
 from kthena.plugins.results import Condition
 
@@ -72,3 +73,4 @@ class Findings:
     current_revision: str
     plugin_conditions: Sequence[Condition]
     holds: Sequence[Hold]
+    deadline: Deadline

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from kthena.api import names
+from kthena.plan.status.causes import Cause
 from kthena.plan.status.conditions import role_condition_type, roll_up
 from kthena.plan.status.findings import Findings, Progress
 from kthena.plugins.results import Condition
@@ -12,9 +13,9 @@ _STOPPED = ("Stopped", f"The annotation {names.STOP} is set")
 
 
 def readiness(
-    findings: Findings, state: Progress, spec_valid: Condition, troubles: Sequence[Trouble]
+    findings: Findings, state: Progress, spec_valid: Condition, troubles: Sequence[Trouble], causes: Sequence[Cause]
 ) -> list[Condition]:
-    roles = [_role_condition(findings, state, role, troubles) for role in state.desired]
+    roles = [_role_condition(findings, state, role, troubles, causes) for role in state.desired]
     # A role that only waits for another must not hide that one's cause.
     roles.sort(key=lambda condition: (condition.status is True, condition.reason == "WaitingToStart"))
     leaves = [*roles, *findings.plugin_conditions]
@@ -28,22 +29,18 @@ def readiness(
     return [Condition("Ready", False, *_STOPPED) if findings.ctx.stopped else ready, spec_valid, *middle, *leaves]
 
 
-def _role_condition(findings: Findings, state: Progress, role: str, troubles: Sequence[Trouble]) -> Condition:
+def _role_condition(
+    findings: Findings, state: Progress, role: str, troubles: Sequence[Trouble], causes: Sequence[Cause]
+) -> Condition:
     name, available = role_condition_type(role), state.available[role]
     if findings.ctx.stopped:
         return Condition(name, False, *_STOPPED, "WorkloadsReady")
     if available >= _needed(findings, state, role):
         return Condition(name, True, parent="WorkloadsReady")
-    causes = (
-        cause
-        for group in state.groups.units
-        if group.teardown is None and role in group.roles
-        for replica in group.roles[role].staying
-        for cause in replica.causes
-    )
+    own = (each.trouble for each in causes if each.role == role)
     holds = (each for each in findings.holds if each.role == role and each.condition == "RolesStarted")
     waits = (Trouble(each.reason, each.message) for each in holds)
-    cause = next(causes, None) or next(iter(troubles), None) or next(waits, None)
+    cause = next(own, None) or next(iter(troubles), None) or next(waits, None)
     message = f"{available} of {state.desired[role]} {role} replicas are available"
     if cause is None:
         return Condition(name, False, "Progressing", message, "WorkloadsReady")

@@ -4,13 +4,16 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from kthena.api.validation import restart_problems
+from kthena.api.validation import annotation_problems
 from kthena.k8s.objects import Object
 from kthena.plan.actions import Hold
 from kthena.plan.context import PlanContext
 from kthena.plan.sample import find_sample
-from kthena.plan.status.conditions import MAX_LISTED, listing, stored_conditions, summarise, valid_reason
+from kthena.plan.status.activity import DEADLINE_EXCEEDED, activity, rollout_state, stalled
+from kthena.plan.status.causes import pod_causes
+from kthena.plan.status.conditions import MAX_LISTED, group_names, stored_conditions, summarise, valid_reason
 from kthena.plan.status.findings import Findings, Progress, progress
+from kthena.plan.status.gauges import Gauges, gauges
 from kthena.plan.status.readiness import readiness
 from kthena.plugins.results import Condition, Event
 from kthena.state.pods import Trouble
@@ -22,6 +25,7 @@ class Report(NamedTuple):
     """For the troubles that are new."""
     warned: frozenset[Trouble]
     """For the next snapshot."""
+    gauges: Gauges
 
 
 def report(
@@ -39,22 +43,43 @@ def report(
     of_spec = [Trouble(ctx.live.reason, str(problem)) for problem in ctx.live.problems]
     of_spec += [Trouble(ctx.target.error.reason, str(ctx.target.error))] if ctx.target.error else []
     of_spec += filter(None, [ctx.refusal])
-    malformed = [Trouble("InvalidSpec", str(problem)) for problem in restart_problems(ctx.serving)]
+    malformed = [Trouble("InvalidSpec", str(problem)) for problem in annotation_problems(ctx.serving)]
     troubles = list(dict.fromkeys([*of_spec, *failures, *found, *malformed]))
-    causes = [cause for group in state.groups.units for cause in group.causes]
+    causes = pod_causes(state.groups, ctx.snapshot.outcomes.pod_events)
+    of_pods = [each.trouble for each in causes]
+    tree = readiness(findings, state, summarise("SpecValid", of_spec, "Ready", "Valid"), troubles, causes)
+    reconciling, stall = activity(findings, state, tree[0], of_spec, troubles, of_pods)
     conditions = [
         *_upstream_conditions(ctx, state),
         summarise("Reconciled", troubles, reason="Paused" if ctx.paused else "Reconciled"),
-        summarise("PodsHealthy", causes, reason="NoPodInTrouble"),
-        *readiness(findings, state, summarise("SpecValid", of_spec, "Ready", "Valid"), troubles),
+        summarise("PodsHealthy", of_pods, reason="NoPodInTrouble"),
+        *(reconciling, stall, *tree),
         *_hold_conditions(findings.holds),
     ]
     old = ctx.old_status.get("conditions") or []
     stored = stored_conditions(conditions, old, ctx.serving.metadata.generation, ctx.now)
     failed = [Trouble(each.reason, each.message) for each in findings.course.conditions if each.status is False]
-    shown = [*troubles[:MAX_LISTED], *causes[:MAX_LISTED], *failed]
+    # What comes from a pod's events is a warning already.
+    shown = [
+        *troubles[:MAX_LISTED],
+        *(each.trouble for each in causes[:MAX_LISTED] if not each.is_from_events),
+        *failed,
+    ]
+    warnings = _new_warnings(ctx, shown, old)
+    if stall.reason == DEADLINE_EXCEEDED and not any(each.get("reason") == DEADLINE_EXCEEDED for each in old):
+        warnings.append(Event("Warning", stall.reason, stall.message))
     status = _counts(ctx, state, findings.current_revision) | {"conditions": stored}
-    return Report(status, _new_warnings(ctx, shown, old), frozenset(shown))
+    return Report(status, warnings, frozenset(shown), gauges(state, rollout_state(findings, state, stall)))
+
+
+def stalled_status(serving: Object, trouble: Trouble, now: float) -> Object:
+    """The last status, marked as no longer kept up to date."""
+    status, generation = serving.get("status") or {}, serving["metadata"]["generation"]
+    old = status.get("conditions") or []
+    marks = [Condition("Reconciled", False, *trouble), Condition("Ready", None, *trouble), *stalled(trouble)]
+    kept = [entry for entry in old if entry["type"] not in {each.type for each in marks}]
+    fresh = stored_conditions(marks, old, generation, now)
+    return status | {"conditions": sorted(kept + fresh, key=lambda entry: entry["type"])}
 
 
 def _hold_conditions(holds: Sequence[Hold]) -> Iterator[Condition]:
@@ -103,10 +128,10 @@ def _upstream_conditions(ctx: PlanContext, state: Progress) -> Iterator[Conditio
     updating = bool(unready) and state.has_work
     message = "All groups are ready" if complete else "Groups are missing"
     if unready:
-        message = f"Groups not ready: {listing(unready, limit=20)}"
+        message = f"Not ready: {group_names(ctx, unready, limit=20)}"
     if updating:
         updated = [group.ordinal for group in groups if group.current and group.teardown is None]
-        message += f"; updated: {listing(updated, limit=20) or 'none'}"
+        message += f"; updated: {group_names(ctx, updated, limit=20) if updated else 'none'}"
     known = {entry.get("type") for entry in ctx.old_status.get("conditions") or ()}
     for name, reason, holds in (
         ("Available", "AllGroupsReady", complete),

@@ -118,7 +118,9 @@ def _sync_standing(ctx: PlanContext, children: Children, group: Group, allowance
     if made and has_gang:
         order = list(group.roles)
         for replica in sorted(lacking, key=lambda each: (order.index(each.role), each.ordinal)):
-            wishes.pods += pods.missing_pods(ctx, group, replica, due[replica], made, tuple(objects.gang))
+            wishes.pods += pods.missing_pods(
+                ctx, group, replica, due[replica], made, tuple(objects.gang), wishes.effects
+            )
             allowance.creates[replica.revision, replica.role] += len(due[replica])
     return not objects.errors
 

@@ -12,6 +12,7 @@ from kthena.plan.actions import Effects, Write
 from kthena.plan.context import PlanContext
 from kthena.plan.drain import drain_hooks
 from kthena.plan.sample import Sample
+from kthena.plan.sync.new_pods import avoid_nodes, keep_log_tail
 from kthena.plan.sync.ready_hooks import hook_annotations
 from kthena.plan.sync.steps import Step
 from kthena.plan.sync.stuck import report_if_stuck
@@ -106,12 +107,18 @@ def missing_pods(
     workers: Iterable[int],
     rendered: Mapping[str, Pod],
     needs: tuple[Key, ...],
+    effects: Effects,
 ) -> Iterator[tuple[Step, Write]]:
     blueprint = ctx.revisions.blueprint(replica.revision)
     assert blueprint is not None
     for worker in workers:
         name = names.pod_name(ctx.serving.name, group.ordinal, *replica.id, worker)
         pod = rendered[name]
+        if ctx.snapshot.keeps_log_tails:
+            keep_log_tail(ctx, pod, replica.role, entry=worker == 0)
+        if ctx.chain.implementing("avoid_nodes"):
+            about = blueprint.pod_context(ctx.cache.cluster(), group.ordinal, *replica.id, worker)
+            avoid_nodes(ctx, pod, about, effects)
         annotations = pod["metadata"].setdefault("annotations", {})
         if hooks := _ready_hooks(blueprint, replica.role, worker):
             annotations[names.READY_HOOKS_REQUIRED] = hooks

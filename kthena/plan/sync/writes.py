@@ -40,15 +40,15 @@ def sync(ctx: PlanContext, groups: Fleet[Group], dead_pods: Collection[str], kee
     of_groups = ctx.cache.per_group(
         "sync",
         (ctx.inputs, children.inputs, sample),
-        ((group.ordinal, group) for group in groups.units),
+        ((group.ordinal, group) for group in groups.with_abandoned),
         lambda _, group: sync_group(ctx, children, group, dead, sample, allowance),
     )
     all_wishes = [*of_groups.values(), _of_serving(ctx, children, groups)]
     effects = Effects(ctx.now).add(*(each.effects for each in all_wishes))
-    in_order = {group.ordinal for group in groups.units}.difference(of_groups)
+    in_order = {group.ordinal for group in groups.with_abandoned}.difference(of_groups)
     wanted, claimed = _claims(ctx, children, all_wishes, in_order, effects)
     members = [ctx.holdings.groups[each] for each in sorted(ctx.holdings.groups.keys() - in_order)]
-    unsettled = {group.ordinal: group for group in groups.units if group.ordinal in of_groups}
+    unsettled = {group.ordinal: group for group in groups.with_abandoned if group.ordinal in of_groups}
     held = {owner for each in all_wishes for owner in each.held}
     roster, roster_writes = sync_roster(ctx, effects)
     steps: dict[Step, list[Write]] = {step: [] for step in Step}
