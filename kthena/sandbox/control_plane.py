@@ -147,6 +147,11 @@ class ControlPlane:
         self.processes[program] = Process(program, [*self.enter, self.binaries[program], *arguments], self.folder)
         return self.processes[program]
 
+    def restart(self, program: str) -> None:
+        old = self.processes[program]
+        old.stop(kill=True)
+        self.processes[program] = Process(program, old.command, self.folder)
+
     def stop(self) -> None:
         # The data is thrown away, so there is nothing to shut down gracefully for.
         while self.processes:

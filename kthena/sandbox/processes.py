@@ -34,7 +34,7 @@ class Process:
         cwd: Path | None = None,
         pass_fds: Sequence[int] = (),
     ) -> None:
-        self.name = name
+        self.name, self.command = name, command
         self.log = folder / f"{name}.log"
         with self.log.open("ab") as log:
             self._log_start = log.tell()

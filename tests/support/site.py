@@ -38,6 +38,7 @@ class Site:
 
     patience, every = 30, 0.02
     controller_flags = FLAGS
+    _has_deleted_crd = False
 
     def __init__(self, sandbox, namespace=None):
         self.box, self.api = sandbox, sandbox.api
@@ -51,6 +52,9 @@ class Site:
         # Frees the GPUs at once, even of pods that are stuck on purpose.
         self.api.run(self.api.client.request("DELETE", POD.path(self.namespace), {"gracePeriodSeconds": 0}))
         self.cleanup.close()
+        if self._has_deleted_crd:
+            # The garbage collector would not watch that kind again for up to 30 s, and later tests rely on it.
+            self.box.plane.restart("kube-controller-manager")
 
     # Objects
 
@@ -264,6 +268,7 @@ class Site:
             self.box.install_crds([definition])
 
     def _delete_crd(self, name):
+        self._has_deleted_crd = True
         self.api.delete(CRD, name)
         wait_for(lambda: self.api.get(CRD, name) is None, f"the CRD {name} to go")
 
