@@ -3,18 +3,47 @@
 import io
 import os
 import sys
+from typing import Annotated
 
+import importlib_metadata
 import typer
 
 from kthena.api.problems import UserError
 from kthena.cli import diff, local, manifests, offline, plugins, rollout, run, scaffold, status
+from kthena.cli import options as opt
 from kthena.cli.go_flags import GoStyleCommand
+from kthena.cli.kubectl_habits import ForwardingGroup
 from kthena.cli.output import printable
 
+
+def _print_version(ctx: typer.Context, asked: bool) -> None:
+    if asked and not ctx.resilient_parsing:
+        print(f"kthena {importlib_metadata.version('kthena')}")
+        raise typer.Exit
+
+
+def _root_flags(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_print_version, is_eager=True)
+    ] = False,
+    namespace: opt.Namespace = None,
+    context: opt.KubeContext = None,
+    kubeconfig: opt.Kubeconfig = None,
+) -> None:
+    pass
+
+
+def _group_flags(
+    namespace: opt.Namespace = None, context: opt.KubeContext = None, kubeconfig: opt.Kubeconfig = None
+) -> None:
+    pass
+
+
 app = typer.Typer(
+    cls=ForwardingGroup,
+    callback=_root_flags,
     help="Runs large language models on Kubernetes. Every policy is a plugin.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -33,7 +62,7 @@ for command in (
     manifests.manifests,
 ):
     app.command()(command)
-app.add_typer(rollout.app, name="rollout")
+app.add_typer(rollout.app, name="rollout", cls=ForwardingGroup, callback=_group_flags)
 
 
 def main() -> None:

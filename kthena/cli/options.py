@@ -8,13 +8,25 @@ from typing import Annotated
 import typer
 
 from kthena.api.problems import UserError
+from kthena.cli.kubectl_habits import bare_name, complete_name
 from kthena.cli.output import Format, ObjectFormat
 from kthena.k8s.labels import NAMESPACE
 from kthena.plugins.operator_settings import read_plugin_settings
 from kthena.plugins.registry import DEFAULT_PLUGINS, Registry
 
 File = Annotated[str, typer.Argument(metavar="FILE", help="YAML or JSON; - for standard input.")]
-Name = Annotated[str, typer.Argument(metavar="NAME", help="The ModelServing.")]
+Name = Annotated[
+    str,
+    typer.Argument(
+        metavar="NAME", help="The ModelServing, or modelserving/NAME.", callback=bare_name, autocompletion=complete_name
+    ),
+]
+OptionalName = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[NAME]", help="The ModelServing; by default, all.", callback=bare_name, autocompletion=complete_name
+    ),
+]
 Output = Annotated[Format, typer.Option("--output", "-o")]
 ObjectOutput = Annotated[ObjectFormat, typer.Option("--output", "-o")]
 Kubeconfig = Annotated[

@@ -124,7 +124,7 @@ def _command(name, command):
     for each in command.params:
         is_argument = each in arguments
         spellings = [f"argument {arguments.index(each) + 1}"] if is_argument else [*each.opts, *each.secondary_opts]
-        annotation = get_type_hints(command.callback)[each.name]
+        annotation = get_type_hints(command.callback).get(each.name)
         for spelling in spellings:
             yield f"{path}: {spelling}"
             if isinstance(annotation, EnumType):
