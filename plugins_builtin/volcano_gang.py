@@ -19,6 +19,8 @@ from kthena import (
 from plugins_builtin._gangs import RoleGang, priority_problems, required_pods, role_gangs, total_requests
 
 POD_GROUP = Kind("scheduling.volcano.sh/v1beta1", "PodGroup", "podgroups")
+QUEUE = Kind("scheduling.volcano.sh/v1beta1", "Queue", "queues", namespaced=False)
+DEFAULT_QUEUE = "default"
 GROUP_ANNOTATION = "scheduling.k8s.io/group-name"
 TASK_ANNOTATION = "volcano.sh/task-spec"
 QUEUE_ANNOTATION = "scheduling.volcano.sh/queue-name"
@@ -27,6 +29,7 @@ QUEUE_ANNOTATION = "scheduling.volcano.sh/queue-name"
 class VolcanoGang(Plugin):
     """Gives each group a Volcano PodGroup, when the scheduler is `volcano` and the cluster has the CRD."""
 
+    reads = (QUEUE,)
     writes = (POD_GROUP,)
 
     pass_priority_class: Live[bool] = False
@@ -64,16 +67,17 @@ class VolcanoGang(Plugin):
         if not _applies(ctx):
             return
         waiting = [
-            (group.name, verdict)
+            (group.name, cause)
             for group in ctx.groups
             if not (group.available or group.terminating)
-            and (verdict := _unschedulable(ctx.cluster.get(POD_GROUP, group.name) or {}))
+            and (pod_group := ctx.cluster.get(POD_GROUP, group.name))
+            and (cause := _queue_trouble(pod_group, ctx) or _unschedulable(pod_group))
         ]
         if waiting:
-            name, verdict = waiting[0]
+            name, cause = waiting[0]
             others = f" (and {len(waiting) - 1} more)" if waiting[1:] else ""
-            message = f"PodGroup {name}{others}: {verdict.get('message') or 'cannot be scheduled'}"
-            yield Condition("GangScheduled", False, verdict.get("reason") or "Unschedulable", message)
+            message = f"PodGroup {name}{others}: {cause.get('message') or 'cannot be scheduled'}"
+            yield Condition("GangScheduled", False, cause.get("reason") or "Unschedulable", message)
         if ignored := " or ".join(_ignored_topology(ctx)):
             message = f"The installed PodGroup CRD cannot express this {ignored}; Volcano 1.14 can"
             yield Condition("TopologyApplied", False, "UnsupportedByVolcano", message)
@@ -89,7 +93,7 @@ def _spec(gangs: Sequence[RoleGang], ctx: GroupContext) -> dict[str, Any]:
     spec = {
         "minMember": len(required),
         "minResources": total_requests(required),
-        "queue": serving.metadata.annotations.get(QUEUE_ANNOTATION) or "default",
+        "queue": serving.metadata.annotations.get(QUEUE_ANNOTATION) or DEFAULT_QUEUE,
     }
     if topology and topology.group_policy and _can_express(topology.group_policy.to_json(), ctx):
         spec["networkTopology"] = topology.group_policy.to_json()
@@ -122,6 +126,27 @@ def _unschedulable(pod_group: dict[str, Any]) -> dict[str, Any] | None:
     # Volcano never withdraws the verdict: it adds `Scheduled` beside it. Both times are in UTC, so they sort as text.
     scheduled = find_condition(pod_group, "Scheduled") or {}
     return None if scheduled.get("lastTransitionTime", "") > verdict.get("lastTransitionTime", "") else verdict
+
+
+def _queue_trouble(pod_group: dict[str, Any], ctx: Context) -> dict[str, str] | None:
+    """It outranks Volcano's verdict, which is stale when the queue is missing and blames resources when it is closed."""
+    name = pod_group.get("spec", {}).get("queue") or DEFAULT_QUEUE
+    # Volcano makes the default queue itself and refuses to delete it, so that one can only be closed.
+    if name == DEFAULT_QUEUE and not _unschedulable(pod_group):
+        return None
+    try:
+        if not ctx.cluster.serves(QUEUE):
+            return None
+        queue = ctx.cluster.get(QUEUE, name)
+    except Exception:
+        # An older install may not list Queues, and this hint is not worth making `Ready` Unknown.
+        return None
+    if queue is None and name != DEFAULT_QUEUE:
+        return {"reason": "QueueNotFound", "message": f"its queue {name!r} does not exist, so Volcano ignores it"}
+    state = (queue or {}).get("status", {}).get("state")
+    if state in ("Closed", "Closing") and pod_group.get("status", {}).get("phase") != "Running":
+        return {"reason": "QueueClosed", "message": f"its queue {name!r} is {state}, so Volcano places no pod of it"}
+    return None
 
 
 def _can_express(group_policy: dict[str, Any], ctx: Context) -> bool:

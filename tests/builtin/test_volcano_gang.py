@@ -1,9 +1,11 @@
 import pytest
 
-from kthena import find_condition
+from kthena import Kind, find_condition
+from kthena.install.manifests import NAME
 from kthena.k8s.kinds import CRD
 from kthena.sandbox.stub_crds import stand_in_crds
 from kthena.testing import Rejected, check_contract, render
+from plugins_builtin import volcano_gang
 from tests.support.data import needs_data, real_crd
 from tests.support.site import POD_GROUP
 from tests.support.specs import plugin, role, serving, template
@@ -12,6 +14,9 @@ LABEL = "modelserving.volcano.sh/"
 QUEUE = "scheduling.volcano.sh/queue-name"
 GROUP = "scheduling.k8s.io/group-name"
 TOPOLOGY = {"groupPolicy": {"highestTierName": "spine"}, "rolePolicy": {"mode": "soft", "highestTierAllowed": 1}}
+QUEUES = volcano_gang.QUEUE
+CLUSTER_ROLE = Kind("rbac.authorization.k8s.io/v1", "ClusterRole", "clusterroles", namespaced=False)
+NO_ROOM = {"type": "Unschedulable", "status": "True", "reason": "NotEnoughResources"}
 PASS_ON = plugin("volcano-gang", passPriorityClass=True)
 
 
@@ -163,8 +168,49 @@ def test_volcanos_reason_is_shown_until_it_has_placed_the_gang(site):
     shows(None)
 
 
+def make_queue(site, name, state):
+    site.api.apply({"apiVersion": QUEUES.api_version, "kind": QUEUES.kind, "metadata": {"name": name}})
+    site.cleanup.callback(site.api.delete, QUEUES, name)
+    site.api.patch(QUEUES, name, {"status": {"state": state}}, None, "status")
+
+
+def until_nothing_is_said(site):
+    site.until(lambda: find_condition(site.get(), "GangScheduled") is None, "GangScheduled to go")
+
+
+def test_a_missing_or_closed_queue_is_named_while_a_group_waits(site):
+    queue = site.namespace
+    site.apply(serving(role(pod=template("unready")), annotations={QUEUE: queue}))
+
+    message = site.condition("GangScheduled", False, "QueueNotFound")["message"]
+    assert message == f"PodGroup llm-0: its queue '{queue}' does not exist, so Volcano ignores it"
+    make_queue(site, queue, "Closing")
+    assert "is Closing" in site.condition("GangScheduled", False, "QueueClosed")["message"]
+    site.patch(POD_GROUP, "llm-0", {"status": {"phase": "Running"}}, "status")
+    until_nothing_is_said(site)
+
+    # Volcano leaves the status of a PodGroup with no queue as it was.
+    site.annotate(QUEUE, "mistyped")
+    site.condition("GangScheduled", False, "QueueNotFound")
+    site.set_ready("llm-0-server-0-0")
+    until_nothing_is_said(site)
+
+
+def test_the_default_queue_is_never_missing_but_can_be_closed(site):
+    site.apply(serving(role(pod=template("unready"))))
+    site.until(site.pods, "the pod")
+
+    site.patch(POD_GROUP, "llm-0", {"status": {"phase": "Pending", "conditions": [NO_ROOM]}}, "status")
+
+    site.condition("GangScheduled", False, "NotEnoughResources")
+    make_queue(site, "default", "Closed")
+    site.condition("GangScheduled", False, "QueueClosed")
+
+
 def test_a_crd_that_is_absent_and_arrives_later_restarts_nothing(site):
+    """The Queue's CRD is tried here too, since each test that removes a CRD costs seconds."""
     site.remove_crd(POD_GROUP)
+    site.remove_crd(QUEUES)
     site.up(serving())
     before = site.uids()
     assert GROUP not in site.pods()["llm-0-server-0-0"]["metadata"].get("annotations", {})
@@ -175,6 +221,29 @@ def test_a_crd_that_is_absent_and_arrives_later_restarts_nothing(site):
     site.up(serving(replicas=2))
     assert site.pods()["llm-1-server-0-0"]["metadata"]["annotations"][GROUP] == "llm-1"
     assert before.items() <= site.uids().items()
+    only_the_hint_is_lost(site, "no-crd")
+
+    rules = site.api.get(CLUSTER_ROLE, NAME)["rules"]
+    site.cleanup.callback(site.api.patch, CLUSTER_ROLE, NAME, {"rules": rules})
+    site.api.patch(CLUSTER_ROLE, NAME, {"rules": [rule for rule in rules if rule["resources"] != ["queues"]]})
+    site.use_crd(stand_in_crds([QUEUES])[0])
+    site.until(lambda: is_refused_queues(site), "a list of Queues to be refused")
+    only_the_hint_is_lost(site, "no-right")
+
+
+def is_refused_queues(site):
+    lists = (each for each in site.box.controller_requests() if "/queues" in each["requestURI"])
+    return any(each.get("responseStatus", {}).get("code") == 403 for each in lists)
+
+
+def only_the_hint_is_lost(site, name):
+    site.apply(serving(role(pod=template("unready")), name=name, annotations={QUEUE: "mistyped"}))
+    site.until(lambda: site.get(POD_GROUP, f"{name}-0"), "its PodGroup", name)
+    site.patch(POD_GROUP, f"{name}-0", {"status": {"phase": "Pending", "conditions": [NO_ROOM]}}, "status")
+
+    site.condition("GangScheduled", False, "NotEnoughResources", name)
+    site.condition("Ready", False, "Progressing", name)
+    site.condition("Reconciled", True, name=name)
 
 
 @needs_data
