@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-from pathlib import Path
 
 import pytest
 import yaml
@@ -10,22 +9,15 @@ import yaml
 from kthena.install.manifests import Install
 from kthena.k8s.kinds import CRD
 from kthena.plugins.registry import Registry
-from kthena.sandbox.binaries import fetch
 from plugins_builtin.autoscaler.role_scale import ROLE_SCALE
+from tests.support.chart import CHART, helm
 from tests.support.plugins import CLASSES
 from tests.support.site import kthena
-
-CHART = Path(__file__).parents[2] / "charts" / "kthena-modelserving"
 
 
 def by_identity(text):
     objects = filter(None, yaml.load_all(text, yaml.CSafeLoader))
     return {(each["kind"], each["metadata"].get("namespace"), each["metadata"]["name"]): each for each in objects}
-
-
-def helm(*arguments):
-    binary = fetch("helm", ("kubernetes-helm",)) / "helm"
-    return subprocess.run([binary, *arguments], capture_output=True, text=True, check=True).stdout
 
 
 @pytest.mark.parametrize("customised", [False, True], ids=["defaults", "options"])
@@ -75,7 +67,7 @@ def test_rights_follow_the_plugins_that_may_load():
     assert core == {"pods", "configmaps", "controllerrevisions", "events", "leases", "customresourcedefinitions"} | {
         "modelservings", "modelservings/status", "modelservings/finalizers"
     }  # fmt: skip
-    assert resources(Registry(allow=())) - core == {"services", "podgroups"}
+    assert resources(Registry(allow=())) - core == {"services", "podgroups", "queues"}
     declared = resources(Registry({"declare": CLASSES["declare"]}, defaults=(), allow=()))
     assert declared - core == {"services", "deployments", "secrets"}
 

@@ -11,6 +11,8 @@ spec:
     listKind: ModelServingList
     plural: modelservings
     singular: modelserving
+    shortNames:
+    - msv
   versions:
   - name: v1alpha1
     served: true
@@ -28,9 +30,12 @@ spec:
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: State
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Reconciling")].reason
     - name: Reason
       type: string
-      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      jsonPath: .status.conditions[?(@.type=="Stalled")].reason
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp

@@ -14,7 +14,11 @@ metadata:
   {{- with .namespace }}
   namespace: {{ quote . }}
   {{- end }}
-  labels: { {{- include "kthena.labels" . -}} }
+  labels:
+    {{- range $key, $value := omit (.labels | default dict) "app.kubernetes.io/name" }}
+    {{ quote $key }}: {{ quote $value }}
+    {{- end }}
+    {{ include "kthena.labels" . }}
 {{- end }}
 
 {{/* A role and its binding: for the cluster, or for `namespace` when that is given. */}}
