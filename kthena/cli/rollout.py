@@ -1,7 +1,7 @@
 """`kthena rollout`: watching, undoing and steering rollouts."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterable, Callable, Mapping
 from contextlib import aclosing, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
@@ -15,7 +15,7 @@ from kthena.cli import options as opt
 from kthena.cli.connection import connected, get_serving
 from kthena.cli.history import read_history, undone_spec
 from kthena.cli.output import Format, print_json, print_table, printable
-from kthena.k8s.objects import Object
+from kthena.k8s.objects import Object, find_condition
 from kthena.k8s.times import format_time
 
 if TYPE_CHECKING:
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 _UNSEEN = "waiting for the controller to see the last edit"
 _SEEN_WITHIN_SECONDS = 15
+# The status follows the record by up to a second, so just after a retry or a restart it still shows the old stall.
+_STATUS_LAG_SECONDS = 3
 
 app = typer.Typer(help="Watch, undo and steer rollouts.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -37,27 +39,35 @@ def status(
     context: opt.KubeContext = None,
     kubeconfig: opt.Kubeconfig = None,
 ) -> None:
-    """Follow a rollout. Exits 0 when it is done, and 1 when it has failed or the time is up."""
+    """Follow a rollout. Exits 0 when it is done, and 1 when it has failed or stalled, or the time is up."""
     from kthena.cli.status_view import follow
 
     async def show(client: "Client", namespace: str) -> None:
-        shown = None
         async with asyncio.timeout(timeout or None), aclosing(follow(client, namespace, name)) as overviews:
-            async for overview in overviews:
-                line = "; ".join(filter(None, (overview.progress(), overview.steering.waiting)))
-                if shown != (shown := line if overview.observed else _UNSEEN):
-                    print(printable(line + overview.time_left()) if overview.observed else _UNSEEN, flush=True)
-                if overview.failure:
-                    raise UserError(f"{name} is not rolled out: {overview.failure}")
-                if overview.rolled_out:
-                    print(f"{name} is rolled out")
-                if overview.rolled_out or not watch:
-                    return
+            await report_progress(overviews, name, watch=watch)
 
     try:
         connected(show, kubeconfig, context, namespace)
     except TimeoutError:
         raise UserError(f"{name} is not rolled out after {timeout:g} s; `kthena status {name}` says why") from None
+
+
+async def report_progress(overviews: AsyncIterable["Overview"], name: str, *, watch: bool) -> None:
+    """Prints each change until the rollout is done. Raises `UserError` if it has failed."""
+    shown, failing_since = None, None
+    async for overview in overviews:
+        line = "; ".join(filter(None, (overview.progress(), overview.waiting)))
+        if shown != (shown := line if overview.observed else _UNSEEN):
+            print(printable(line + overview.time_left()) if overview.observed else _UNSEEN, flush=True)
+        failing_since = (failing_since or overview.now) if overview.failure else None
+        is_refused = (find_condition(overview.serving, "SpecValid") or {}).get("status") == "False"
+        is_certain = is_refused or overview.steering.failure or not watch
+        if failing_since and (is_certain or overview.now - failing_since >= _STATUS_LAG_SECONDS):
+            raise UserError(f"{name} is not rolled out: {overview.failure}")
+        if overview.rolled_out:
+            print(f"{name} is rolled out")
+        if overview.rolled_out or not watch:
+            return
 
 
 @app.command()
@@ -104,14 +114,39 @@ def undo(
     async def edit(client: "Client", namespace: str) -> None:
         stored = await read_history(client, namespace, name)
         target = stored.find(to_revision)
+        metadata = stored.serving["metadata"]
+        # One patch, or a staged rollout would take the edit for a new release before it saw the request.
         patch = [
-            {"op": "test", "path": "/metadata/generation", "value": stored.serving["metadata"]["generation"]},
+            {"op": "test", "path": "/metadata/generation", "value": metadata["generation"]},
             {"op": "replace", "path": "/spec", "value": undone_spec(stored, target)},
+            *_annotation_patch(metadata, names.ROLLOUT_REQUEST, _request_text("undo", target.label, client)),
         ]
         await client.patch(MODEL_SERVING, namespace, name, patch)
-        print(printable(f"{name} is going back to revision {target.number} ({target.label})"))
+        done = f"{name} is going back to revision {target.number} ({target.label})"
+        print(printable(done + _pause_note(stored.serving)))
 
     connected(edit, kubeconfig, context, namespace)
+
+
+def _annotation_patch(metadata: Object, key: str, value: str) -> list[Object]:
+    """JSON Patch cannot add a key to a map that does not exist."""
+    if metadata.get("annotations"):
+        return [{"op": "add", "path": "/metadata/annotations/" + key.replace("/", "~1"), "value": value}]
+    # The generation does not cover annotations, and a pause that was set meanwhile must not be overwritten.
+    return [
+        {"op": "test", "path": "/metadata/annotations", "value": None},
+        {"op": "add", "path": "/metadata/annotations", "value": {key: value}},
+    ]
+
+
+def _request_text(verb: str, revision: str, client: "Client") -> str:
+    return f"{verb} {revision} {format_time(client.clock(), 'milliseconds')}"
+
+
+def _pause_note(serving: Object) -> str:
+    metadata = serving["metadata"]
+    paused = metadata.get("annotations", {}).get(names.PAUSE, "").lower() == "true"
+    return f"; it is paused, so run `kthena rollout resume {metadata['name']}` too" if paused else ""
 
 
 def _annotate(
@@ -178,11 +213,9 @@ async def _ask(verb: str, name: str, client: "Client", namespace: str) -> str:
     if verb not in (accepted := steering.accepts):
         where = overview.failure or steering.summary or "no rollout is under way"
         raise UserError(f"cannot {verb} {name}: {where}" + f". You can {' or '.join(accepted)} it" * bool(accepted))
-    request = f"{verb} {overview.record.update} {format_time(client.clock(), 'milliseconds')}"
+    request = _request_text(verb, overview.record.update, client)
     await client.patch(MODEL_SERVING, namespace, name, {"metadata": {"annotations": {names.ROLLOUT_REQUEST: request}}})
-    paused = overview.serving["metadata"].get("annotations", {}).get(names.PAUSE, "").lower() == "true"
-    note = f"; it is paused, so run `kthena rollout resume {name}` too" if paused else ""
-    return f"{name} is asked to {verb}{note}"
+    return f"{name} is asked to {verb}{_pause_note(overview.serving)}"
 
 
 def _request(verb: str, description: str) -> None:

@@ -15,6 +15,7 @@ class Check:
 
     passed: bool | None
     message: str = ""
+    """Why it has failed or is undecided. The user sees it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,7 @@ class Rollout:
     outdated: frozenset[str]
     """The running revisions whose pods are known to differ from the update revision's. Others need no replacing."""
     current_revision: str
+    """What the groups that are behind are on, or else the update revision."""
     paused: bool
     """The user paused it, and the core only moves toward `replicas`. Or the API server refuses the new pods, and the
     core also lets a step back out of the update revision."""
@@ -41,6 +43,12 @@ class Rollout:
     """One for each `check_rollout` plugin in the chain, for the last step's `check`. Undecided until it answers."""
     now: float
     """Seconds since the epoch."""
+    undo: bool = False
+    """`kthena rollout undo` has put the update revision in the spec. It is passed until a step has been stored."""
+    parked_revision: str = ""
+    """After a stop or a scale to zero, and until the groups are back: the revision that most of them were on."""
+    kept_outdated: frozenset[str] = frozenset()
+    """As `outdated`, but of `parked_revision` and the last step's `keep`, which no group need be running."""
 
 
 @dataclass(frozen=True, kw_only=True)

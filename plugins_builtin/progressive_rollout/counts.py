@@ -59,6 +59,15 @@ class Fleet:
         """The goal is known to be good, and the rest is being given up."""
         return self.goal == self.stable
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.new or self.old)
+
+    @property
+    def has_broken_old(self) -> bool:
+        """Waiting for room is not being broken: after a night at zero, the nodes may have to come back too."""
+        return not all(group.can_serve or (group.cause or _NO_ROOM).startswith(_NO_ROOM) for group in self.old)
+
     def next_target(self) -> int:
         return min(self.replicas, max(len(self.new), self.available + self.step))
 
@@ -73,7 +82,9 @@ class Fleet:
     def has_reached(self, target: int) -> bool:
         return self.available >= target and len(self.old) <= self.replicas - target and not self.leaving
 
-    def toward(self, target: int, *, cleared: bool = True) -> dict[str, int]:
+    def toward(self, target: int, *, cleared: bool = True, standby: bool = False) -> dict[str, int]:
+        if standby and self.grows_first and target == self.replicas:
+            return self._counts(target, self.replicas)
         if not self.grows_first:
             covered = self.available + self.step
         elif self.available >= target and cleared:
@@ -96,6 +107,9 @@ class Fleet:
 
     def _counts(self, new: int, old: int) -> dict[str, int]:
         counts = Counter(group.revision for group in self.old[max(0, len(self.old) - old) :])
+        if self.is_empty and self.stable and old:
+            # Groups are made in this order, so those that are known to work get the nodes and the quota first.
+            counts[self.stable] = 0
         counts[self.goal] = min(new, len(self.new))
         # Groups that are draining or terminating still hold their GPUs.
         room = self.replicas + self.step * self.grows_first - len(self.new) - len(self.old) - len(self.leaving)

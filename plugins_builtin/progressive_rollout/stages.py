@@ -12,6 +12,8 @@ from plugins_builtin.progressive_rollout.state import Stage, State, Stopwatch
 CONDITION = "RolledOut"
 # The state has a size limit, and a check or a scheduler may say a lot.
 _MAX_FAILURE = 1000
+# As many as the history holds by default.
+_MAX_ABANDONED = 10
 
 
 class Stages:
@@ -23,6 +25,7 @@ class Stages:
 
     def step(self) -> Step:
         self._follow_spec()
+        self._follow_groups()
         self._obey()
         step = self._decide()
         return replace(
@@ -34,7 +37,9 @@ class Stages:
 
     @property
     def _stable(self) -> str | None:
-        return self._state.stable if self._state.stable in self._rollout.revisions else None
+        """The revision that is taken to be good."""
+        stable = self._update if self._state.flees_stable else self._state.stable
+        return stable if stable in self._rollout.revisions else None
 
     @property
     def _can_roll_back(self) -> bool:
@@ -55,19 +60,60 @@ class Stages:
         old = self._fleet(self._update).old
         return self._rollout.replicas > 0 and any(group.revision in self._rollout.outdated for group in old)
 
+    @property
+    def _is_untried(self) -> bool:
+        """The spec's pods differ from the last ones that served."""
+        return self._stable in self._rollout.kept_outdated
+
     def _follow_spec(self) -> None:
         before = self._state
         if before.revision != self._update:
-            self._state = State(revision=self._update, stable=before.stable)
+            self._state = self._after_edit(before)
         state = self._state
         # With no edit, it is a lowered partition that has brought more groups into the rollout.
         widened = before is state and state.stable == self._update and not (state.stage or state.failure)
         if (not state.stable or widened) and self._has_work():
+            # A plugin that has just been added cannot know what served before.
+            state.stable_never_served = bool(before.revision) and not state.stable
             state.stable = self._rollout.current_revision
         for shown in () if before.revision else self._rollout.conditions:
             # The state was lost. Trying a failed revision again would cost groups.
             if shown.type == CONDITION and shown.status is False:
                 state.failure, state.rolled_back = shown.message.partition(": ")[2], shown.reason != "Held"
+
+    def _after_edit(self, before: State) -> State:
+        undone = self._rollout.undo
+        # Only an undo from one unfinished revision to another leaves the stable one as a way back.
+        stays_ahead = self._update in before.abandoned and before.revision != before.stable
+        left = [before.revision] if before.revision not in ("", before.stable) else []
+        return State(
+            revision=self._update,
+            stable=before.stable if before.revision else self._rollout.parked_revision,
+            stable_never_served=before.stable_never_served,
+            abandoned=[*dict.fromkeys([*left, *before.abandoned])][:_MAX_ABANDONED],
+            undone=undone,
+            flees_stable=undone and not stays_ahead,
+        )
+
+    def _follow_groups(self) -> None:
+        state = self._state
+        serving = [group.revision for group in self._groups if group.can_serve]
+        if state.flees_stable and self._update in serving:
+            # A later edit must not be rolled back to what the undo fled, either.
+            self._trust(self._update)
+        elif serving and not state.stable:
+            # Such as a protected group, which no stage or rest counts.
+            self._trust(serving[0])
+        elif state.stable in serving:
+            state.stable_never_served = False
+        elif state.stable_never_served and not state.failure and self._fleet(self._update).is_empty:
+            state.stable, state.stable_never_served, state.stage = "", False, None
+
+    def _trust(self, revision: str) -> None:
+        state = self._state
+        if state.stable != revision:
+            state.stable, state.abandoned = revision, []
+        state.stable_never_served = False
 
     def _obey(self) -> None:
         state, request = self._state, self._rollout.request
@@ -104,14 +150,28 @@ class Stages:
             return Step(counts={}, accepts=self._accepted(), conditions=[Condition(CONDITION, True, "ScaledToZero")])
         if not fleet.replicas:
             state.stage = None
+        elif fleet.is_empty and (state.stage or self._is_untried):
+            state.stage = self._after_zero(fleet, state.stage or _open(fleet, after=None))
         elif state.stage is None and self._has_work():
             state.stage = _open(fleet, after=None)
         return self._roll_out(fleet, state.stage) if state.stage else self._rest(fleet)
 
+    def _after_zero(self, fleet: Fleet, stage: Stage) -> Stage:
+        """The stage that the first groups belong to."""
+        if stage.number == 1 and not stage.cleared:
+            # An autoscaler starts one group and then the rest, and 1 of 1 must not become all of those.
+            stage.target, stage.out_of = self._config.step_percent, 100
+        stage.standby = self._can_roll_back and not any(group.protected for group in self._groups)
+        # The hook is not called during a stop, so this clock may have run through it.
+        stage.checking = Stopwatch()
+        return stage
+
     def _rest(self, fleet: Fleet) -> Step:
         if fleet.available:
-            self._state.stable = self._update
-        return Step(accepts=(), conditions=[Condition(CONDITION, True, "Complete")])
+            self._trust(self._update)
+        pending = f"revision {self._update} has yet to run; the next groups to start are its first stage"
+        message = pending if fleet.is_empty and self._is_untried else ""
+        return Step(accepts=(), conditions=[Condition(CONDITION, True, "Complete", message)])
 
     def _roll_out(self, fleet: Fleet, stage: Stage) -> Step:
         config, rollout = self._config, self._rollout
@@ -129,9 +189,10 @@ class Stages:
                 return self._fail(f"stage {stage.number} failed a check: {check.message or 'it gave no reason'}")
         undecided = [check for check in rollout.checks if judged and not check.passed]
         stage.cleared = stage.cleared or (ready and not undecided)
-        counts = fleet.toward(target, cleared=stage.cleared)
+        stage.standby = stage.standby and not (stage.cleared or fleet.has_broken_old)
+        counts = fleet.toward(target, cleared=stage.cleared, standby=stage.standby)
         self._keep_time(fleet, stage, target, counts[fleet.goal])
-        pause_ends = stage.healthy.reaches(config.pause_seconds) if gated else None
+        pause_ends = stage.healthy.reaches(config.pause_seconds) if gated and not self._state.undone else None
         pausing = pause_ends is not None and rollout.now < pause_ends
         stage.checking.run(ready and bool(undecided) and not pausing, rollout.now)
 

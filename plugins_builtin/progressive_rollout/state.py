@@ -39,6 +39,8 @@ class Stage(BaseModel):
     cleared: bool = False
     """The checks have passed once, so the old groups may go."""
     promoted: bool = False
+    standby: bool = False
+    """It began with no group running, so if it takes all the groups, the stable revision starts beside them."""
     unready: Stopwatch = Field(default_factory=Stopwatch)
     healthy: Stopwatch = Field(default_factory=Stopwatch)
     checking: Stopwatch = Field(default_factory=Stopwatch)
@@ -49,6 +51,14 @@ class State(BaseModel):
     """The update revision that the rest is about."""
     stable: str = ""
     """The last revision that was rolled out in full."""
+    stable_never_served: bool = False
+    """It is only what the groups were on when the first rollout began, and none of them has served."""
+    abandoned: list[str] = Field(default_factory=list)
+    """The last few revisions that the spec has had since `stable`."""
+    undone: bool = False
+    """`kthena rollout undo` has led to `revision`."""
+    flees_stable: bool = False
+    """That undo has no way back: `revision` is taken to be good, and `stable` may be what it flees."""
     stage: Stage | None = None
     failure: str = ""
     rolled_back: bool = False

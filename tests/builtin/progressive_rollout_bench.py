@@ -85,6 +85,10 @@ class Bench(Simulator):
         body = self.world.body(POD, name)
         self._put(POD, body | {"status": running_status(body, ready=ready)})
 
+    def fail(self, name):
+        body = self.world.body(POD, name)
+        self._put(POD, body | {"status": waiting_status(body, "ImagePullBackOff")})
+
     # What happens
 
     def reconcile(self):
@@ -119,7 +123,7 @@ class Bench(Simulator):
             if pod.terminating:
                 self.world.remove(POD, pod.name)
             elif MISSING_IMAGE in image(body):
-                self._put(POD, body | {"status": waiting_status(body, "ImagePullBackOff")})
+                self.fail(pod.name)
             else:
                 self.set_ready(pod.name, UNREADY_IMAGE not in image(body))
         return bool(due)

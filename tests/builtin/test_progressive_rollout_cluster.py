@@ -6,6 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from kthena import Kind, Label, find_condition
+from kthena.api import names
 from kthena.api.problems import UserError
 from kthena.cli import app
 from kthena.k8s.kinds import POD
@@ -293,6 +294,48 @@ def test_no_replicas_one_replica_a_partition_and_a_rollout_by_role(sites):
     ends(partitioned, "AABB")
     assert len(protected) == 2 and protected.items() <= partitioned.uids().items()
     assert "cannot be used with RoleRollingUpdate" in plain.condition("SpecValid", False)["message"]
+
+
+def test_a_merge_at_night_is_a_canary_in_the_morning_and_an_undo_has_no_pauses(site, sites):
+    def manifest(image, replicas=2, **config):
+        return staged(image, replicas, **{"routed": False, "pauseSeconds": 1000} | config)
+
+    def without_history(made):
+        return made | {"spec": made["spec"] | {"revisionHistoryLimit": 0}}
+
+    site.apply(manifest("A"))
+    night, refused = sites(*[without_history(manifest("A"))] * 2)
+    site.available()
+    site.apply(manifest("B", pauseSeconds=0))
+    night.scale(0)
+    refused.annotate(names.STOP, "true")
+    night.until(lambda: not (night.pods() or refused.pods()), "the pods to go")
+    forbidden = without_history(manifest("B"))
+    forbidden["spec"]["template"]["roles"][0]["entryTemplate"]["spec"]["priorityClassName"] = "no-such-class"
+    refused.apply(forbidden)
+    night.apply(without_history(manifest("missing", 0)))
+    night.seen()
+    ends(site, "BB")
+    site.up(manifest("B"))
+    pods = site.history()
+
+    night.scale(2)
+    refused.annotate(names.STOP, None)
+    assert rollout(site, "undo").startswith("llm is going back to revision 1 ")
+
+    night.condition("PodsHealthy", False, "ImagePullBackOff")
+    assert images(night) == ["A", "missing"]
+    night.apply(without_history(manifest("missing", stageTimeoutSeconds=0.1)))
+    ends(night, "AA", "RolledBack")
+    refused.condition("SpecValid", False, "PodRefused")
+    refused.until(lambda: images(refused) == ["A"], "the old revision's group")
+    ends(site, "AA")
+    assert (pods.fewest_ready(1), pods.most_existing()) == (2, 3)
+
+    rollout(site, "pause")
+    site.seen()
+    assert rollout(site, "undo").endswith("it is paused, so run `kthena rollout resume llm` too\n")
+    assert site.get()["metadata"]["annotations"][names.PAUSE] == "true"
 
 
 def growing(image, role_replicas=1, also=(), **config):
