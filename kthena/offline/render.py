@@ -1,7 +1,7 @@
 """What the controller would make of a manifest, worked out with no cluster."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,9 +46,12 @@ def _check(manifest: Object, registry: Registry, source: Source) -> tuple[list[P
     return list(dict.fromkeys(problems)), live.pod_weight
 
 
-def simulate(manifest: Object, registry: Registry, outside: Source) -> Simulator:
+def simulate(
+    manifest: Object, registry: Registry, outside: Source, starts_only: Collection[str] | None = None
+) -> Simulator:
     """Brings the ModelServing up in memory. Raises `UserError` for whatever would stop the controller."""
     simulator = Simulator(registry, time.time())
+    simulator.starts_only = starts_only
     simulator.apply(manifest, outside)
     simulator.settle()
     require_reconciled(simulator)

@@ -4,7 +4,7 @@ This is how the offline commands know what the controller would do.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import count
 
 from kthena.api import names
@@ -89,6 +89,8 @@ class Simulator:
         self.serving: Object = {}
         self.created: dict[tuple[Kind, str], Object] = {}
         """The objects that exist, as sent: pods when made or given new images, the rest when last written."""
+        self.starts_only: Collection[str] | None = None
+        """If set, the only pods and companions that come up. Time then stands still, or the rest would time out."""
         self._versions = count(1)
         self._edited: set[tuple[Kind, str]] = set()
         """The companions whose spec has changed since their status was simulated."""
@@ -128,7 +130,7 @@ class Simulator:
             yield made
             if made.writes or effects.calls or self._start_pods():
                 idle = 0 if any(made.steps) else idle + 1
-            elif effects.wake_at is None:
+            elif effects.wake_at is None or (self.starts_only is not None and effects.wake_at > self.now):
                 return
             else:
                 self.now, idle = effects.wake_at, idle + 1
@@ -178,8 +180,11 @@ class Simulator:
         body["metadata"]["resourceVersion"] = str(next(self._versions))
         self.world.put(kind, body)
 
+    def _may_start(self, name: str) -> bool:
+        return self.starts_only is None or name in self.starts_only
+
     def _start_pods(self) -> bool:
-        starting = [pod for pod in self.world.pods() if not pod.ready]
+        starting = [pod for pod in self.world.pods() if not pod.ready and self._may_start(pod.name)]
         for pod in starting:
             ready = {"type": "Ready", "status": "True", "lastTransitionTime": format_time(self.now)}
             status = {"phase": "Running", "conditions": [ready], "podIP": _POD_IP}
@@ -194,7 +199,7 @@ class Simulator:
         for kind in sorted({kind for chain in chains for kind in chain.simulated_kinds}, key=repr):
             for body in [view.body for view in self.world.children(kind).values()]:
                 name = body["metadata"]["name"]
-                if kind == CONFIG_MAP and names.is_own_config_map(serving, name):
+                if (kind == CONFIG_MAP and names.is_own_config_map(serving, name)) or not self._may_start(name):
                     continue
                 if body.pop("status", None) is not None and (kind, name) not in edited:
                     continue

@@ -18,6 +18,7 @@ from kthena.plugins.base import InvalidSpecError, Plugin, live_fields
 from kthena.plugins.class_checks import IO_HOOKS
 from kthena.plugins.cluster import KindUnavailableError
 from kthena.plugins.contexts import Context, ServingContext
+from kthena.plugins.failures import note_failure
 from kthena.plugins.registry import Installed
 
 log = logging.getLogger(__name__)
@@ -126,7 +127,14 @@ class Guard:
             log.warning("plugin %r took %.2f s in %s, and held up its namespace", installed.name, seconds, hook)
         if error is not None and isinstance(error, Exception | SystemExit) and not isinstance(error, HookError):
             installed.usage[hook].errors += 1
-            raise HookError(installed.name, hook, error) from error
+            raise self._blame(error) from error
+
+    def _blame(self, error: BaseException) -> HookError:
+        installed = self._instance.installed
+        assert installed.plugin is not None
+        blamed = HookError(installed.name, self._hook, error)
+        note_failure(installed.plugin, str(blamed), error)
+        return blamed
 
 
 def instantiate(entry: PluginEntry, installed: Installed) -> PluginInstance:
@@ -143,6 +151,7 @@ def instantiate(entry: PluginEntry, installed: Installed) -> PluginInstance:
         problems += model_problems(error, installed.plugin, ("config",))
     except Exception as error:
         problems.append(Problem("config", f"plugin {entry.name!r} failed to read it: {type(error).__name__}: {error}"))
+        note_failure(installed.plugin, problems[-1].message, error)
     if problems:
         return PluginInstance(entry, installed, problems=tuple(problems))
     plugin._settings = installed.settings

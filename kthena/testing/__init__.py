@@ -5,7 +5,8 @@ real pods and requests (the `real_sandbox` fixture).
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from kthena.testing.offline import Rejected, Rendered, check_contract, render
+from kthena.testing.offline import Rendered, check_contract, render
+from kthena.testing.rejection import Rejected
 
 if TYPE_CHECKING:
     from kthena.sandbox.api import wait_for

@@ -3,14 +3,13 @@
 import os
 import re
 from collections.abc import Awaitable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from kthena.api import names
 from kthena.api.pod_schema import pod_spec_problems
-from kthena.api.problems import UserError
+from kthena.api.problems import UserError, suggest
 from kthena.k8s.kinds import POD, Kind
 from kthena.k8s.labels import is_label_key, is_label_value
 from kthena.k8s.objects import Object, clone, differences, find_condition, format_path, merge_patch, pack
@@ -35,16 +34,13 @@ from kthena.plugins.steering import Check
 from kthena.render.blueprint import Blueprint
 from kthena.state.pods import view_pod
 from kthena.state.roster import Listed
+from kthena.testing.rejection import Rejected, as_rejection
 
 Manifest = Object | str | os.PathLike[str]
 Plugins = Mapping[str, type[Plugin]]
 
 _DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 _MAX_FAULTS = 20
-
-
-class Rejected(AssertionError):
-    """The controller would refuse the manifest, or a hook failed. The message is the one that a user would see."""
 
 
 @dataclass(frozen=True)
@@ -72,18 +68,24 @@ class Rendered:
     def condition(self, condition_type: str) -> Object | None:
         return find_condition({"status": self.status}, condition_type)
 
-    def run_ready_hooks(self, pod: str, *, ip: str) -> None:
-        """Really calls `on_pod_ready`, in chain order, as if the pod were at that address. Raises `Rejected`."""
-        body, (chain, ctx) = self._pod(pod, ip), self._pod_context(pod)
+    def run_ready_hooks(self, pod: str | Object, *, ip: str | None = None) -> None:
+        """Really calls `on_pod_ready`, in chain order. Raises `Rejected`.
+
+        Here and below, `pod` is a name or one of `pods`, with any changes that the test has made to it. A pod that has
+        started is at 127.0.0.1, unless `ip` is given.
+        """
+        body = self._pod(pod, ip)
+        chain, ctx = self._pod_context(body)
         for _, instance in chain.ready_hooks(ctx.role_name, entry=ctx.is_entry):
             _run(calls.on_pod_ready(instance, pack(body), ctx))
 
-    def run_drain_hooks(self, pod: str, *, ip: str) -> None:
+    def run_drain_hooks(self, pod: str | Object, *, ip: str | None = None) -> None:
         """Really calls `on_pod_drain`, in chain order, with the pod out of traffic. Raises `Rejected`.
 
         Nothing is retried. An `async def` hook that outlasts its `drain_limit()` is cancelled, and fails.
         """
-        body, (chain, ctx) = self._pod(pod, ip), self._pod_context(pod)
+        body = self._pod(pod, ip)
+        chain, ctx = self._pod_context(body)
         labels = dict.fromkeys((names.Label.SERVING, names.Label.SERVING_REVISION))
         body = merge_patch(body, {"metadata": {"labels": labels, "annotations": {names.READY_HOOKS_DONE: None}}})
         hooks, errors = chain.drain_hooks(ctx.role_name, entry=ctx.is_entry)
@@ -92,10 +94,10 @@ class Rendered:
         for instance, limit in hooks:
             _run(calls.on_pod_drain(instance, pack(body), ctx), limit)
 
-    def run_removed_hooks(self, pod: str, *, ip: str = "", node: str = "") -> None:
+    def run_removed_hooks(self, pod: str | Object, *, ip: str | None = None, node: str = "") -> None:
         """Really calls `on_pod_removed`, with the few fields that the controller keeps of a pod. Raises `Rejected`."""
         body = self._pod(pod, ip)
-        body["spec"]["nodeName"] = node
+        body["spec"]["nodeName"] = node or body["spec"].get("nodeName", "")
         if listeners := Listeners.of(self._assess()[0].ctx):
             for each in listeners.removal_calls(body["metadata"]["uid"], Listed.of(view_pod(body))):
                 _run(each.call)
@@ -112,7 +114,7 @@ class Rendered:
             self.get("Pod", pod)
         assessed, blueprint = self._assess(nodes)
         cluster = assessed.ctx.cache.cluster()
-        with _as_rejection():
+        with as_rejection():
             return {
                 assessed.ctx.group_name(group.ordinal): blueprint.chain.deletion_cost(
                     [pod.body for pod in group.pods],
@@ -130,15 +132,18 @@ class Rendered:
             for instance in blueprint.chain.implementing("check_rollout")
         ]
 
-    def _pod(self, name: str, ip: str) -> Object:
+    def _pod(self, pod: str | Object, ip: str | None) -> Object:
+        name = pod if isinstance(pod, str) else pod["metadata"]["name"]
         self.get("Pod", name)
-        body = self._simulator.world.body(POD, name)
-        body["status"]["podIP"] = ip
-        return body
+        body = {"status": {"phase": "Pending"}} | self._simulator.world.body(POD, name)
+        if not isinstance(pod, str):
+            # `pods` are as they were sent, without what the server and the controller have added since.
+            body = merge_patch(body, clone(pod))
+        return body if ip is None else merge_patch(body, {"status": {"podIP": ip}})
 
-    def _pod_context(self, name: str) -> tuple[Chain, PodContext]:
+    def _pod_context(self, pod: Object) -> tuple[Chain, PodContext]:
         assessed, blueprint = self._assess()
-        place = names.parse_pod_name(assessed.ctx.serving.name, name)
+        place = names.parse_pod_name(assessed.ctx.serving.name, pod["metadata"]["name"])
         assert place is not None
         return blueprint.chain, blueprint.pod_context(assessed.ctx.cache.cluster(), *place)
 
@@ -171,16 +176,8 @@ def _run(call: calls.BlockingCall, limit: float | None = None) -> Any:
                 raise TimeoutError(f"did not drain the pod within {limit:g} s") from None
             raise
 
-    with _as_rejection():
+    with as_rejection():
         return call.run(lambda result: asyncio.run(awaited(result)))
-
-
-@contextmanager
-def _as_rejection() -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise Rejected(str(error)) from error
 
 
 def render(
@@ -190,13 +187,16 @@ def render(
     objects: Iterable[Object] = (),
     absent: Iterable[Kind] = (),
     settings: Mapping[str, Any] | None = None,
+    ready: bool | Iterable[str] = True,
 ) -> Rendered:
     """Brings a ModelServing up in memory. Raises `Rejected`. Hooks that do I/O are taken to succeed, and not called.
 
     `manifest` is a dict, YAML text or a path. `plugins` adds classes that are not installed. `objects` are there for
     hooks to read, `absent` kinds are not served, and `settings` is what a `--plugin-settings` file would hold.
+    With `ready=False` no pod or companion comes up, and with some of their names only those do.
     """
-    with _as_rejection():
+    starts_only = _starts_only(ready)
+    with as_rejection():
         choices = {name: OperatorChoices.model_validate(choice) for name, choice in (settings or {}).items()}
         registry, manifests, absent = Registry(plugins, choices=choices), _read(manifest), tuple(absent)
         if len(manifests.servings) > 1:
@@ -205,8 +205,18 @@ def render(
         problems = preview.check(document.value, registry, outside)
         if errors := [*manifests.errors, *manifests.located(document, problems)]:
             raise UserError("\n".join(errors))
-        simulator = preview.simulate(document.value, registry, outside)
-    return Rendered(preview.rendered_objects(simulator), simulator.serving["status"], simulator, outside)
+        simulator = preview.simulate(document.value, registry, outside, starts_only)
+    made = preview.rendered_objects(simulator)
+    known = [obj["metadata"]["name"] for obj in made]
+    for name in sorted(set(starts_only or ()).difference(known)):
+        raise AssertionError(f"{name!r} cannot be ready, since it was not created" + suggest(name, known))
+    return Rendered(made, simulator.serving["status"], simulator, outside)
+
+
+def _starts_only(ready: bool | Iterable[str]) -> list[str] | None:
+    if isinstance(ready, bool):
+        return None if ready else []
+    return [ready] if isinstance(ready, str) else list(ready)
 
 
 def _read(manifest: Manifest) -> Manifests:
@@ -224,14 +234,17 @@ def check_contract(
     objects: Iterable[Object] = (),
     absent: Iterable[Kind] = (),
     settings: Mapping[str, Any] | None = None,
+    ready: bool | Iterable[str] = True,
 ) -> Rendered:
     """Renders as `render` does, and asserts that the chain is deterministic, keeps identity and yields valid pods.
 
     It renders twice in one process, so it misses what changes only slowly or between processes: the date, the
     environment, a set's order. Its pod checks are the common ones; only an API server has them all.
     """
-    objects, absent = list(objects), list(absent)
-    first, second = (render(manifest, plugins, objects=objects, absent=absent, settings=settings) for _ in range(2))
+    objects, absent, ready = list(objects), list(absent), ready if isinstance(ready, bool | str) else list(ready)
+    first, second = (
+        render(manifest, plugins, objects=objects, absent=absent, settings=settings, ready=ready) for _ in range(2)
+    )
     faults = list(_changes(first, second))
     if not first.pods:
         faults.append("the manifest makes no pod, so nothing was checked")

@@ -5,8 +5,21 @@ import itertools
 import json
 
 import pytest
+from pydantic import field_validator
 
-from kthena import Check, Event, Kind, Label, Plugin, container, hookimpl, set_env
+from kthena import (
+    DEPLOYMENT,
+    Check,
+    Condition,
+    Event,
+    InvalidSpecError,
+    Kind,
+    Label,
+    Plugin,
+    container,
+    hookimpl,
+    set_env,
+)
 from kthena.testing import Rejected, check_contract, render
 from tests.support.plugins import CONFIG_MAP, Mirror, Stamp
 from tests.support.specs import plugin, role, serving
@@ -46,6 +59,97 @@ def test_a_refusal_is_the_message_that_a_user_would_see():
         render(f"{json.dumps(serving())}\n---\n{json.dumps(serving(name='other'))}")
     with pytest.raises(AssertionError, match="no Pod 'llm-9' was rendered, only: llm-0-server-0-0"):
         render(serving()).get("Pod", "llm-9")
+
+
+def parse_nothing():
+    return json.loads("")
+
+
+def crash(self):
+    return parse_nothing()
+
+
+async def crash_later(self):
+    return parse_nothing()
+
+
+class BadValidator(Plugin):
+    word: str
+
+    @field_validator("word")
+    @classmethod
+    def _read(cls, word):
+        return {}[word]
+
+
+def place(function, offset):
+    return f"  at {__file__}:{function.__code__.co_firstlineno + offset}, in {function.__name__}"
+
+
+@pytest.mark.parametrize(
+    "hook", ["expand_chain", "validate_spec", "on_pod_create", "status_conditions", "on_pod_ready"]
+)
+def test_an_exception_shows_the_plugins_own_line_and_not_a_librarys(hook):
+    plugins = implementing(hook, crash_later if hook == "on_pod_ready" else crash)
+
+    with pytest.raises(Rejected, match=f"plugin 'mine' failed in {hook}: JSONDecodeError") as caught:
+        render(MINE, plugins).run_ready_hooks("llm-0-server-0-0")
+
+    assert [line for line in str(caught.value).splitlines() if line.startswith("  at ")] == [place(parse_nothing, 1)]
+    assert isinstance(caught.value.__cause__, json.JSONDecodeError)
+
+
+def test_so_does_one_in_a_config_validator_but_not_a_refusal_of_the_spec():
+    def refuse(self):
+        raise InvalidSpecError("too few GPUs")
+
+    with pytest.raises(Rejected, match="failed to read it: KeyError") as caught:
+        render(serving(plugins=[plugin("bad", word="x")]), {"bad": BadValidator})
+    assert str(caught.value).endswith(place(BadValidator._read, 3))
+
+    with pytest.raises(Rejected, match=r"too few GPUs$"):
+        render(MINE, implementing("validate_spec", refuse))
+
+
+class Sidecar(Plugin):
+    writes = (DEPLOYMENT,)
+
+    @hookimpl
+    def serving_companions(self):
+        return [{"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "cache"}, "spec": {"replicas": 1}}]
+
+    @hookimpl
+    def status_conditions(self, ctx):
+        is_up = "status" in (ctx.cluster.get(DEPLOYMENT, "cache") or {})
+        yield Condition("CacheReady", is_up, "Seen", " ".join(group.name for group in ctx.groups if group.available))
+
+
+@pytest.mark.parametrize(
+    ("ready", "available", "cache"),
+    [
+        (False, "", "False"),
+        (["llm-1-server-0-0", "llm-0-server-0-1"], "", "False"),
+        (["llm-1-server-0-0", "llm-1-server-0-1", "cache"], "llm-1", "True"),
+        (True, "llm-0 llm-1", "True"),
+    ],
+)
+def test_a_test_says_what_has_come_up_and_no_deadline_passes(ready, available, cache):
+    rendered = check_contract(MINE, {"mine": Sidecar}, ready=ready)
+
+    seen = rendered.condition("CacheReady")
+    assert len(rendered.pods) == 4 and rendered.status["availableReplicas"] == len(available.split())
+    assert (seen["status"], seen["message"]) == (cache, available)
+    assert rendered.condition("Reconciling")["status"] == str(ready is not True)
+
+
+def test_a_pod_that_is_held_back_does_not_exist_before_the_others_are_ready():
+    chain = [plugin("start-order", after={"router": ["server"]})]
+    manifest = serving(role("server"), role("router"), plugins=chain)
+
+    assert [pod["metadata"]["name"] for pod in render(manifest, ready=False).pods] == ["llm-0-server-0-0"]
+    assert len(render(manifest, ready="llm-0-server-0-0").pods) == 2
+    with pytest.raises(AssertionError, match="'llm-0-router-0-0' cannot be ready, since it was not created"):
+        render(manifest, ready=["llm-0-router-0-0"])
 
 
 def test_hooks_see_the_given_objects_and_not_the_absent_kinds():
@@ -177,6 +281,41 @@ def test_ready_hooks_run_only_when_asked_in_order_and_in_scope():
         rendered.run_ready_hooks("llm-0-server-0-1", ip="::1")
 
     assert calls == [("first", "127.0.0.1", 0), ("last", "127.0.0.1", 0), ("first", "::1", 1)]
+
+
+@pytest.mark.parametrize("moment", ["ready", "drain", "removed"])
+def test_a_hook_is_run_on_a_pod_or_its_name_and_a_started_pod_has_an_address(moment):
+    seen = []
+
+    def note(self, pod):
+        seen.append((pod["metadata"]["name"], pod["status"].get("podIP"), pod["metadata"]["labels"].get("mine")))
+        assert pod["metadata"]["uid"]
+
+    plugins = implementing(f"on_pod_{moment}", note)
+    rendered = render(MINE, plugins, ready=["llm-0-server-0-0", "llm-0-server-0-1"])
+    run, worker = getattr(rendered, f"run_{moment}_hooks"), rendered.pods[1]
+    worker["metadata"]["labels"]["mine"] = "edited"
+
+    run("llm-0-server-0-0")
+    run(worker)
+    run(worker, ip="::1")
+    run("llm-1-server-0-0")
+
+    assert seen[:3] == [
+        ("llm-0-server-0-0", "127.0.0.1", None),
+        ("llm-0-server-0-1", "127.0.0.1", "edited"),
+        ("llm-0-server-0-1", "::1", "edited"),
+    ]
+    assert not seen[3][1] and "status" not in worker
+
+
+def test_pure_hooks_see_the_pods_addresses_too():
+    def count_addresses(self, pods):
+        return sum("podIP" in pod.get("status", {}) for pod in pods)
+
+    rendered = render(MINE, implementing("deletion_cost", count_addresses), ready=["llm-1-server-0-1"])
+
+    assert rendered.deletion_costs() == {"llm-0": 0, "llm-1": 1}
 
 
 def test_drain_hooks_get_a_pod_that_is_out_of_traffic_in_order_and_within_their_limit():
