@@ -129,7 +129,7 @@ def _unschedulable(pod_group: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _queue_trouble(pod_group: dict[str, Any], ctx: Context) -> dict[str, str] | None:
-    """It outranks Volcano's verdict, which is stale when the queue is missing and blames resources when it is closed."""
+    """Outranks Volcano's verdict, which is stale when the queue is missing and blames resources when it is closed."""
     name = pod_group.get("spec", {}).get("queue") or DEFAULT_QUEUE
     # Volcano makes the default queue itself and refuses to delete it, so that one can only be closed.
     if name == DEFAULT_QUEUE and not _unschedulable(pod_group):
