@@ -10,8 +10,12 @@ from tests.support.programs import PROJECT, run
 CHART = PROJECT / "charts" / "kthena-modelserving"
 
 
+def helm_binary():
+    return fetch("helm-4", ("kubernetes-helm 4.*",)) / "helm"
+
+
 def helm(*arguments, **options):
-    return run(fetch("helm", ("kubernetes-helm",)) / "helm", *arguments, **options)
+    return run(helm_binary(), *arguments, **options)
 
 
 def charted(**values):

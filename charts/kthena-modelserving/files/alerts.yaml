@@ -14,22 +14,25 @@ groups:
           description: No model heals, scales or rolls out, and the other Kthena alerts are blind.
 
       # A first start, or one from zero, has the default progress deadline of 30 minutes to load its weights.
+      # A role that a rollout has yet to bring in has no replica either, and leaves the model Ready.
       - alert: KthenaModelDown
         expr: |
           max by (namespace, name, role) (last_over_time(kthena_role_replicas{job="kthena-system/kthena-modelserving", state="serving"}[2m])) == 0
           and min by (namespace, name, role) (min_over_time(kthena_role_replicas{job="kthena-system/kthena-modelserving", state="wanted"}[30m])) > 0
           and max by (namespace, name, role) (last_over_time(kthena_role_replicas{job="kthena-system/kthena-modelserving", state="wanted"}[10m] offset 30m)) > 0
+          and on (namespace, name) max by (namespace, name) (last_over_time(kthena_condition{job="kthena-system/kthena-modelserving", type="Ready", status="True"}[2m])) == 0
         for: 3m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.name }} has no {{ $labels.role }} replica that serves."
           description: Run `kthena status {{ $labels.name }} -n {{ $labels.namespace }}`.
 
-      # A stop wants no replica, and missing replicas have their own alerts.
+      # A stop wants no replica, and missing replicas and an invalid spec have their own alerts.
       - alert: KthenaModelNotReady
         expr: |
           max by (namespace, name) (last_over_time(kthena_condition{job="kthena-system/kthena-modelserving", type="Ready", status="True"}[2m])) == 0
           and max by (namespace, name) (last_over_time(kthena_role_replicas{job="kthena-system/kthena-modelserving", state="wanted"}[2m])) > 0
+          unless max by (namespace, name) (last_over_time(kthena_condition{job="kthena-system/kthena-modelserving", type="SpecValid", status="False"}[2m])) == 1
           unless on (namespace, name) (
             max by (namespace, name, role) (last_over_time(kthena_role_replicas{job="kthena-system/kthena-modelserving", state="serving"}[2m]))
             < max by (namespace, name, role) (last_over_time(kthena_role_replicas{job="kthena-system/kthena-modelserving", state="wanted"}[2m]))
