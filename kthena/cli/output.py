@@ -1,5 +1,6 @@
 """Printing results, and text that came from a spec or a cluster."""
 
+import io
 import json
 import re
 import sys
@@ -14,6 +15,8 @@ import yaml
 # Control characters, and those that reorder text, could redraw the terminal or forge a log line.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+
 
 class Format(StrEnum):
     TEXT = "text"
@@ -27,6 +30,12 @@ class ObjectFormat(StrEnum):
 
 def printable(text: str, *, keep_lines: bool = False) -> str:
     return _UNPRINTABLE.sub(lambda match: "\n" if keep_lines and match[0] == "\n" else ascii(match[0])[1:-1], text)
+
+
+def log_lines(text: str) -> list[str]:
+    """Tabs stay and colours go. A carriage return, as a progress bar writes, ends a line."""
+    lines = io.StringIO(_COLOURS.sub("", text), newline=None)
+    return ["\t".join(map(printable, line.removesuffix("\n").split("\t"))) for line in lines]
 
 
 def plugin_output_aside() -> AbstractContextManager[object]:
@@ -67,8 +76,12 @@ def print_objects(objects: Sequence[Any], output: ObjectFormat) -> None:
         print(to_yaml(objects), end="")
 
 
-def print_table(rows: Sequence[Sequence[object]], indent: str = "") -> None:
+def table_rows(rows: Sequence[Sequence[object]]) -> list[str]:
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells]
+
+
+def print_table(rows: Sequence[Sequence[object]], indent: str = "") -> None:
+    for row in table_rows(rows):
+        print(indent + row)

@@ -1,37 +1,31 @@
-"""A ModelServing as a person wants to see it: conditions, groups, roles and pods. It needs no plugin installed."""
+"""What the commands know of a ModelServing: conditions, groups, roles and pods. It needs no plugin installed."""
 
-import asyncio
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Iterable
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from rich.text import Text
-from rich.tree import Tree
-
 from kthena.api import names
-from kthena.api.names import MODEL_SERVING, Label
 from kthena.api.problems import UserError
 from kthena.cli.connection import get_serving
-from kthena.cli.output import printable
-from kthena.k8s.kinds import CONFIG_MAP, POD
+from kthena.cli.troubles import SharedCause, Told, explained, find_troubles
 from kthena.k8s.objects import Object, find_condition
 from kthena.k8s.percentages import percentages
+from kthena.k8s.times import format_time
+from kthena.state.devices import held_devices
 from kthena.state.objects import view_object
 from kthena.state.observed_units import ObservedGroup, ObservedReplica, observe_group
-from kthena.state.pods import PodView, view_pod
-from kthena.state.record import Record, Steering, Teardown, annotations_digest
+from kthena.state.pods import PodView, log_tail
+from kthena.state.record import PastFailure, Record, Steering, Teardown, annotations_digest
 from kthena.state.record_format import DamagedRecordError, NewerRecordError, decode
 
 if TYPE_CHECKING:
     from kthena.client.client import Client
 
-_STYLES = {"Ready": "green", "True": "green", "Starting": "yellow", "AwaitingHooks": "yellow", "Unknown": "yellow"}
-_STYLES |= dict.fromkeys(("Terminating", "Draining", "Updating", "Leaving", "Rebuilding"), "magenta")
 _TEARDOWN = {"remove": "Leaving", "update": "Updating", "rebuild": "Rebuilding"}
-_QUIET = ("Available", "Progressing", "UpdateInProgress")
+_PASSING = ("Starting", "AwaitingHooks", "Terminating", "Draining", *_TEARDOWN.values())
 
 
 @dataclass(frozen=True)
@@ -39,10 +33,10 @@ class Overview:
     serving: Object
     record: Record
     groups: list[ObservedGroup]
-    now: float = field(default_factory=time.time)
+    now: float
 
     @classmethod
-    def of(cls, serving: Object, pods: Iterable[PodView], stored: Object | None) -> "Overview":
+    def of(cls, serving: Object, pods: Iterable[PodView], stored: Object | None, now: float = 0) -> "Overview":
         uid, record = serving["metadata"]["uid"], None
         with suppress(NewerRecordError, DamagedRecordError):
             record = decode(stored) if stored and view_object(stored).owner_uid == uid else None
@@ -51,7 +45,21 @@ class Overview:
         for pod in pods:
             if pod.owner_uid == uid and pod.group is not None:
                 members.setdefault(pod.group, []).append(pod)
-        return cls(serving, record, [observe_group(n, record.groups.get(n), members[n], {}) for n in sorted(members)])
+        groups = [observe_group(n, record.groups.get(n), members[n], {}) for n in sorted(members)]
+        return cls(serving, record, groups, now or time.time())
+
+    @property
+    def name(self) -> str:
+        return str(self.serving["metadata"]["name"])
+
+    @property
+    def namespace(self) -> str:
+        return str(self.serving["metadata"]["namespace"])
+
+    @property
+    def state(self) -> str:
+        """The word that `kubectl get` shows."""
+        return str((find_condition(self.serving, "Reconciling") or {}).get("reason", "Unknown"))
 
     @property
     def status(self) -> Object:
@@ -68,17 +76,25 @@ class Overview:
         return [pod for group in self.groups for replica in group.replicas for pod in replica.pods.values()]
 
     @property
+    def staying_pods(self) -> list[PodView]:
+        """Without those that are stuck on a dead node, and that nothing waits for."""
+        replicas = (each for group in self.groups for each in group.replicas if not is_abandoned(group, each))
+        return [pod for replica in replicas for pod in replica.pods.values()]
+
+    @property
+    def spec_seen(self) -> bool:
+        return bool(self.status.get("observedGeneration") == self.serving["metadata"]["generation"])
+
+    @property
     def observed(self) -> bool:
         """The controller has seen the present spec and annotations."""
-        metadata = self.serving["metadata"]
-        seen = self.record.annotations == annotations_digest(metadata.get("annotations", {}))
-        return seen and self.status.get("observedGeneration") == metadata["generation"]
+        annotations = self.serving["metadata"].get("annotations", {})
+        return self.spec_seen and self.record.annotations == annotations_digest(annotations)
 
     @property
     def rolled_out(self) -> bool:
         available = (find_condition(self.serving, "Available") or {}).get("status") == "True"
-        staying = (each for group in self.groups for each in group.replicas if not is_abandoned(group, each))
-        ready = all(pod.ready for replica in staying for pod in replica.pods.values())
+        ready = all(pod.ready for pod in self.staying_pods)
         return (
             self.observed and available and ready and not (self.record.rolling or self.record.invalid or self.failure)
         )
@@ -128,11 +144,24 @@ class Overview:
         deadline = self.steering.deadline
         return f"; {max(0, round(deadline - self.now))} s left" if deadline else ""
 
-    def as_json(self) -> Object:
-        name = self.serving["metadata"]["name"]
-        groups = [
+    def images(self) -> list[str]:
+        """Of each pod's first container, or of the templates' while there is no pod."""
+        alike = {(pod.revision, pod.place[1], pod.place[3] == 0): pod for pod in self.staying_pods if pod.place}
+        roles = self.serving["spec"].get("template", {}).get("roles") or ()
+        templates = [pod.body for pod in alike.values()] or [role.get("entryTemplate", {}) for role in roles]
+        firsts = (first for each in templates for first in (each.get("spec", {}).get("containers") or [])[:1])
+        return sorted({each["image"] for each in firsts if each.get("image")})
+
+    def devices(self) -> dict[str, int]:
+        return dict(sorted(held_devices(self.pods).items()))
+
+    def troubles(self) -> list[SharedCause]:
+        return find_troubles(self.serving, self.pods, Told())
+
+    def groups_json(self) -> list[Object]:
+        return [
             {
-                "name": names.group_name(name, group.ordinal),
+                "name": names.group_name(self.name, group.ordinal),
                 "revision": group.record.revision,
                 "state": _group_state(group),
                 "surge": group.record.surge,
@@ -140,61 +169,31 @@ class Overview:
             }
             for group in self.groups
         ]
+
+    def as_json(self) -> Object:
         return {
-            "name": name,
-            "namespace": self.serving["metadata"]["namespace"],
+            "name": self.name,
+            "namespace": self.namespace,
+            "state": self.state,
+            "images": self.images(),
+            "devices": self.devices(),
+            "troubles": [
+                {"reason": each.reason, "message": each.message, "pods": [pod.name for pod in each.pods]}
+                for each in self.troubles()
+            ],
+            "failures": list(map(_failure_json, reversed(self.record.failures))),
             "status": self.status,
-            "groups": groups,
+            "groups": self.groups_json(),
         }
-
-    def tree(self, *, conditions: bool = True) -> Tree:
-        shown = self.as_json()
-        root = Tree(_line(f"{shown['namespace']}/{shown['name']}", None, self.progress() + self.time_left()))
-        if conditions:
-            self._add_conditions(root.add("conditions"))
-        for group in shown["groups"]:
-            branch = root.add(
-                _line(group["name"], group["state"], f"revision {group['revision']}" + " (surge)" * group["surge"])
-            )
-            for role in group["roles"]:
-                twig = branch.add(
-                    _line(
-                        role["id"],
-                        role["state"],
-                        f"revision {role['revision']}" * (role["revision"] != group["revision"]),
-                    )
-                )
-                for pod in role["pods"]:
-                    twig.add(_line(pod["name"], pod["state"], pod["node"] or "", pod["image"], pod["cause"] or ""))
-        return root
-
-    def _add_conditions(self, root: Tree) -> None:
-        conditions = {each["type"]: each for each in self.status.get("conditions", ()) if each["type"] not in _QUIET}
-        parents = self.record.parents | dict.fromkeys(("SpecValid", "WorkloadsReady", "RouterReady"), "Ready")
-
-        def add(branch: Tree, parent: str | None) -> None:
-            for name, each in conditions.items():
-                if parents.get(name, "WorkloadsReady" if name.endswith("RoleReady") else None) == parent:
-                    cause = "" if each["status"] == "True" else f"{each['reason']}: {each['message']}"
-                    add(branch.add(_line(name, each["status"], cause)), name)
-
-        add(root, None)
 
 
 def is_abandoned(group: ObservedGroup, replica: ObservedReplica) -> bool:
     """It is stuck on a dead node, and a stand-in has taken over."""
-    return any(getattr(record, "abandoned", False) for record in (group.record, replica.record))
+    return group.record.abandoned or replica.record.abandoned
 
 
 def _staying(group: ObservedGroup) -> list[ObservedReplica]:
     return [replica for replica in group.replicas if replica.record.teardown is not Teardown.REMOVE]
-
-
-def _line(name: str, state: str | None, *details: str) -> Text:
-    line = Text(printable(name))
-    if state is not None:
-        line.append(f"  {printable(state)}", _STYLES.get(state, "red"))
-    return line.append("".join(f"  {printable(detail)}" for detail in details if detail), "dim")
 
 
 def pod_state(pod: PodView) -> str:
@@ -205,17 +204,21 @@ def pod_state(pod: PodView) -> str:
 
 
 def _worst(states: Iterable[str]) -> str:
-    return min(states, key=lambda state: (state == "Ready", state in _STYLES), default="Starting")
+    return min(states, key=lambda state: (state == "Ready", state in _PASSING), default="Starting")
 
 
 def _replica_state(replica: ObservedReplica) -> str:
     states = [*map(pod_state, replica.pods.values()), *(["Starting"] * (not replica.record.whole))]
+    if replica.record.abandoned:
+        return "Abandoned"
     if replica.record.teardown:
         return _TEARDOWN[replica.record.teardown]
     return "Draining" if replica.record.draining else _worst(states)
 
 
 def _group_state(group: ObservedGroup) -> str:
+    if group.record.abandoned:
+        return "Abandoned"
     if group.record.teardown or group.record.draining:
         return _TEARDOWN[group.record.teardown] if group.record.teardown else "Draining"
     return _worst(map(_replica_state, _staying(group)))
@@ -229,6 +232,7 @@ def _replica_json(replica: ObservedReplica) -> Object:
             "node": (spec := pod.body["spec"]).get("nodeName"),
             "image": spec["containers"][0].get("image", ""),
             "cause": pod.cause and pod.cause.message,
+            "log": (pod.cause and log_tail(pod)) or None,
         }
         for _, pod in sorted(replica.pods.items())
     ]
@@ -236,38 +240,41 @@ def _replica_json(replica: ObservedReplica) -> Object:
     return {"id": role_id, "revision": replica.record.revision, "state": _replica_state(replica), "pods": pods}
 
 
-async def follow(client: "Client", namespace: str, name: str) -> AsyncGenerator[Overview]:
-    """The overview now, then after each change, and at least once a second."""
-    from kthena.client.informer import Informer
-    from kthena.client.store import State, Store
+def _failure_json(failure: PastFailure) -> Object:
+    return {
+        "time": format_time(failure.at),
+        "pod": failure.pod,
+        "node": failure.node or None,
+        "reason": failure.reason,
+        "message": failure.message,
+        "log": failure.log or None,
+        "rebuilds": failure.rebuilds,
+        "nextTry": failure.next_try and format_time(failure.next_try),
+    }
 
+
+async def follow(client: "Client", namespace: str, name: str, *, events: bool = False) -> AsyncGenerator[Overview]:
+    """The overview now, then after each change, and at least once a second. `events` adds the causes they give."""
     await get_serving(client, namespace, name)
-    servings, pods, records = Store(view_object), Store(view_pod), Store(view_object)
-    informers = [
-        Informer(client, servings, MODEL_SERVING, namespace, {"fieldSelector": f"metadata.name={name}"}),
-        Informer(client, pods, POD, namespace, {"labelSelector": f"{Label.NAME}={name[:63]}"}),
-        Informer(client, records, CONFIG_MAP, namespace, {"fieldSelector": f"metadata.name={names.record_name(name)}"}),
-    ]
-    changed = asyncio.Event()
-    for store in (servings, pods, records):
-        store.on_state, store.on_change = changed.set, lambda old, new: changed.set()
-    tasks = [asyncio.create_task(informer.run()) for informer in informers]
-    try:
-        while True:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(changed.wait(), 1)
-            # The three watches are not in step, so let them catch up with each other.
-            await asyncio.sleep(0.05)
-            changed.clear()
-            for store in (servings, pods, records):
-                if store.state is State.FAILING:
-                    raise UserError(store.error)
-            if State.STARTING in (servings.state, pods.state, records.state):
-                continue
-            serving, record = servings.get(namespace, name), records.get(namespace, names.record_name(name))
-            if serving is None:
+    async with aclosing(follow_all(client, namespace, name, events=events)) as rounds:
+        async for overviews in rounds:
+            if not overviews:
                 raise UserError(f"the ModelServing {name!r} was deleted")
-            yield replace(Overview.of(serving.body, pods.all(), record.body if record else None), now=client.clock())
-    finally:
-        for task in tasks:
-            task.cancel()
+            yield overviews[0]
+
+
+async def follow_all(
+    client: "Client", namespace: str | None, name: str | None = None, *, events: bool = False
+) -> AsyncGenerator[list[Overview]]:
+    """As `follow`, for a namespace or for all of them."""
+    from kthena.cli.watches import watched
+
+    async with aclosing(watched(client, namespace, name, events=events)) as rounds:
+        async for seen in rounds:
+            now, owned = client.clock(), defaultdict(list)
+            for pod in seen.pods.all():
+                owned[pod.owner_uid].append(explained(pod, seen.events_of(pod), now) if events else pod)
+            yield [
+                Overview.of(each.body, owned[each.uid], seen.record_of(each), now)
+                for each in sorted(seen.servings.all(), key=lambda each: (each.namespace, each.name))
+            ]

@@ -13,6 +13,7 @@ from kthena.api import names
 from kthena.api.names import MODEL_SERVING
 from kthena.api.problems import UserError
 from kthena.cli.output import printable
+from kthena.cli.status_text import pod_tree
 from kthena.cli.status_view import Overview
 from kthena.client.client import ApiError
 from kthena.k8s.kinds import CONFIG_MAP, POD
@@ -55,7 +56,7 @@ def _screen() -> Iterator[Show]:
             yield lambda story, overview: live.update(
                 Group(
                     *(Text(printable(line), "bold" if line is story[-1] else "dim") for line in story),
-                    overview.tree(conditions=False),
+                    pod_tree(overview),
                 ),
                 refresh=True,
             )
@@ -64,7 +65,7 @@ def _screen() -> Iterator[Show]:
 
     def print_changes(story: Sequence[str], overview: Overview) -> None:
         lines = {line: line for line in story}
-        for group in overview.as_json()["groups"]:
+        for group in overview.groups_json():
             for pod in (pod for role in group["roles"] for pod in role["pods"]):
                 lines[pod["name"]] = f"  {pod['name']}  {pod['state']}  {pod['image']}"
         lines["progress"] = f"  {overview.progress()}"

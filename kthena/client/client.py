@@ -19,7 +19,7 @@ from kthena.client.credentials import Access, Credentials, CredentialsError
 from kthena.client.go_json import go_json
 from kthena.client.shares import Shares
 from kthena.client.throttle import Throttle
-from kthena.k8s.kinds import CONTROLLER_REVISION, Kind
+from kthena.k8s.kinds import CONTROLLER_REVISION, POD, Kind
 from kthena.k8s.nesting import load_cut
 from kthena.k8s.objects import Object
 
@@ -167,6 +167,13 @@ class Client:
                         if event["type"] == "ERROR":
                             raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
                         yield event
+
+    async def log(self, namespace: str, pod: str, params: Params) -> AsyncGenerator[bytes]:
+        """A container's log, in pieces that may end anywhere. One that is followed may be quiet for any time."""
+        timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=None if "follow" in params else REQUEST_SECONDS)
+        async with self._send("GET", f"{_path(POD, namespace, pod)}/log", params, timeout) as response:
+            async for chunk in response.content.iter_any():
+                yield chunk
 
     @asynccontextmanager
     async def _send(
