@@ -1,127 +1,156 @@
 """`kthena diff`: which pods an edit replaces, and why."""
 
-import difflib
-from dataclasses import asdict
-from typing import Annotated
+import asyncio
+import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
+from enum import StrEnum
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
 
-import orjson
 import typer
-from pydantic.alias_generators import to_camel
 
-from kthena.api.names import Label
+from kthena.api.names import MODEL_SERVING
 from kthena.api.problems import UserError
 from kthena.cli import options as opt
-from kthena.cli.offline import read_valid
-from kthena.cli.output import Format, plugin_output_aside, print_json, printable, to_yaml
-from kthena.k8s.objects import Object, canonical
-from kthena.manifests.files import Manifests
-from kthena.offline.diff import Drains, Impact, impact
+from kthena.cli.connection import connected
+from kthena.cli.diff_view import as_json, as_text
+from kthena.cli.offline import describe_paths, errors_in, read_input
+from kthena.cli.output import Format, plugin_output_aside, print_json, printable
+from kthena.install.manifests import DEFAULT_NAMESPACE
+from kthena.manifests.documents import Document
+from kthena.offline.diff import Impact, impact, removal
+from kthena.offline.pairs import pairs
 from kthena.plugins.cluster import StaticSource
+from kthena.plugins.registry import Registry
+
+if TYPE_CHECKING:
+    from kthena.client.client import Client
+
+# 1 is for bad input, and 2 for a wrong command line.
+_GATE_EXIT_CODE = 3
+_Results = dict[tuple[str, str], Impact]
+"""By namespace and name."""
+
+
+class Gate(StrEnum):
+    REPLACE = "replace"
+    OUTAGE = "outage"
 
 
 def diff(
-    old: Annotated[str, typer.Argument(metavar="OLD", help="The manifest that is running; - for standard input.")],
-    new: Annotated[str, typer.Argument(metavar="NEW", help="The edited manifest.")],
+    first: Annotated[
+        str, typer.Argument(metavar="OLD", help="The file or folder that is running; - for standard input.")
+    ],
+    second: Annotated[str | None, typer.Argument(metavar="NEW", help="The edited file or folder.")] = None,
+    more: Annotated[list[str] | None, typer.Argument(metavar="FILE...", help="More of them, with --live.")] = None,
+    live: Annotated[
+        bool, typer.Option("--live", help="Start from the cluster, and take every argument as NEW. Writes nothing.")
+    ] = False,
+    fail_on: Annotated[
+        Gate | None, typer.Option(help="Exit with 3 on an outage; with replace, also if a running pod is restarted.")
+    ] = None,
     output: opt.Output = Format.TEXT,
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", "-n", metavar="NAME", help="For the objects that name none.")
+    ] = None,
+    context: opt.KubeContext = None,
+    kubeconfig: opt.Kubeconfig = None,
+    controller_namespace: Annotated[
+        str, typer.Option(metavar="NAME", help="Where --live finds shared objects, such as presets.")
+    ] = DEFAULT_NAMESPACE,
     plugin: opt.ExtraPlugins = None,
     default_plugins: opt.DefaultPlugins = None,
     allow_plugins: opt.AllowPlugins = None,
     plugin_settings: opt.PluginSettings = None,
 ) -> None:
-    """Say which pods an edit replaces and why, and how many groups keep serving."""
-    if old == new == "-":
-        raise UserError("only one of OLD and NEW can be standard input")
+    """Say which pods an edit replaces and why, how many groups keep serving, and how many devices it takes."""
+    paths = [path for path in (first, second, *(more or ())) if path is not None]
+    if not live and len(paths) != 2:
+        raise typer.BadParameter("give OLD and NEW, each one file or folder, or --live and any number of them")
+    if not live and (context or kubeconfig or controller_namespace != DEFAULT_NAMESPACE):
+        raise typer.BadParameter("--context, --kubeconfig and --controller-namespace need --live")
+    opt.namespaces("--namespace", [namespace or ""])
     with plugin_output_aside():
         registry = opt.PluginFlags(plugin, default_plugins, allow_plugins, plugin_settings).registry()
-        before, after = read_valid(old, registry), read_valid(new, registry)
-        outside = StaticSource(before.others), StaticSource(after.others)
-        impacts = {
-            running["metadata"]["name"]: impact(running, edited, registry, *outside)
-            for running, edited in _pairs(before, after)
-        }
+        if live:
+            results = connected(
+                partial(_from_cluster, paths, registry, controller_namespace), kubeconfig, context, namespace
+            )
+        else:
+            results = _from_files(paths[0], paths[1], registry, namespace)
+    # A name is enough where only one model has it.
+    uses = Counter(name for _, name in results)
+    titles = {key: key[1] if uses[key[1]] == 1 else "/".join(key) for key in results}
     if output is Format.JSON:
-        print_json({name: _as_json(each) for name, each in impacts.items()})
-        return
-    for name, each in impacts.items():
-        _print(name, each)
-
-
-def _pairs(before: Manifests, after: Manifests) -> list[tuple[Object, Object]]:
-    running, edited = (
-        {each.value["metadata"]["name"]: each.value for each in side.servings} for side in (before, after)
-    )
-    if running.keys() != edited.keys():
-        raise UserError(
-            f"OLD has {', '.join(running)} and NEW has {', '.join(edited)}. "
-            "A ModelServing under another name is a new one, and shares no pod with the old."
+        print_json(
+            {titles[key]: {"namespace": key[0], "name": key[1]} | as_json(each) for key, each in results.items()}
         )
-    for name, serving in running.items():
-        # `kubectl get` names the namespace, and a file often leaves it to the context.
-        namespaces = {side["metadata"].get("namespace") for side in (serving, edited[name])} - {None}
-        if len(namespaces) > 1:
-            raise UserError(f"{name} is in different namespaces in OLD and NEW, so they share no pod")
-        serving["metadata"]["namespace"] = edited[name]["metadata"]["namespace"] = next(iter(namespaces), "default")
-    return [(running[name], edited[name]) for name in running]
+    else:
+        print("\n".join(as_text(titles[key], each) for key, each in results.items()))
+    if faults := [(key, why) for key, each in results.items() if fail_on and (why := _fault(each, fail_on))]:
+        sys.stdout.flush()
+        for key, why in faults:
+            print(printable(f"--fail-on {fail_on}: {'/'.join(key)} {why}"), file=sys.stderr)
+        raise typer.Exit(_GATE_EXIT_CODE)
 
 
-def _pod_diff(old: Object, new: Object) -> list[str]:
-    def lines(pod: Object) -> list[str]:
-        hashes = (Label.REVISION, Label.ROLE_TEMPLATE_HASH)
-        labels = {key: value for key, value in pod["metadata"]["labels"].items() if key not in hashes}
-        shown = {"metadata": pod["metadata"] | {"labels": labels}, "spec": pod["spec"]}
-        return to_yaml([orjson.loads(canonical(shown))]).splitlines()
-
-    name = old["metadata"]["name"]
-    return list(difflib.unified_diff(lines(old), lines(new), f"{name} (old)", f"{name} (new)", n=2, lineterm=""))
-
-
-def _as_json(result: Impact) -> Object:
-    roles = [
-        {key: value for key, value in asdict(role).items() if not key.endswith("_pods")}
-        | {"diff": [line for pair in zip(role.old_pods, role.new_pods, strict=True) for line in _pod_diff(*pair)]}
-        for role in result.roles
-    ]
-    counts = {"fewestServing": result.fewest_serving, "mostExisting": result.most_existing}
-    drains = {to_camel(key): value for key, value in asdict(result.drains).items()}
-    claims = {"onEmptyClaims": result.on_empty_claims, "deletedClaims": result.deleted_claims}
-    warnings = {"outage": result.outage, **claims, "holds": result.holds}
-    return {"roles": roles, **counts, **warnings, "stages": result.stages, "drains": drains}
-
-
-def _describe_drains(drains: Drains) -> str:
-    counts = ((drains.groups, "group"), (drains.replicas, "role replica"))
-    units = " and ".join(f"{count} {noun}{'s' * (count != 1)}" for count, noun in counts if count)
-    if not units:
-        return "none, so pods are stopped at once and requests to them can fail"
-    waits = [f"{drains.seconds:g} s out of traffic"] * bool(drains.seconds)
-    waits += [f"up to {drains.hook_seconds:g} s for drain hooks"] * bool(drains.hook_seconds)
-    return f"{units}, each with {', then '.join(waits) or 'no wait'}"
-
-
-def _print(name: str, result: Impact) -> None:
-    lines = [f"{name}:" if any(role.replaced for role in result.roles) else f"{name}: no pod is replaced"]
-    for role in _as_json(result)["roles"]:
-        counts = [
-            f"{role[what]} pod{'s' * (role[what] != 1)} {what}{' in place' * (what == 'updated')}"
-            for what in ("replaced", "updated", "added", "removed")
-            if role[what]
-        ]
-        lines.append(f"  {role['role']}: {', '.join(counts) or 'untouched'}")
-        lines += [f"    because {reason}" for reason in role["reasons"]]
-        lines += [f"      {line}" for line in role["diff"]]
-    lines += [f"  {stage}" for stage in result.stages]
-    if any(role.replaced or role.updated or role.removed for role in result.roles):
-        lines.append(f"  drains: {_describe_drains(result.drains)}")
-    lines.append(f"  groups: at least {result.fewest_serving} serving, at most {result.most_existing} in existence")
+def _fault(result: Impact, gate: Gate) -> str | None:
+    """`replace` is the stricter gate, or a renamed model would pass it while all its pods are made anew."""
+    if result.under_way:
+        return None
     if result.outage:
-        surge = "let each stage grow before it shrinks" if result.stages else "set maxSurge with maxUnavailable: 0"
-        remedy = f"; add replicas, or {surge}" * any(role.replaced or role.updated for role in result.roles)
-        lines.append(f"  WARNING: this edit means an outage, as at some point no group serves{remedy}")
-    if empty := result.on_empty_claims:
-        pods = f"{empty[0]} starts" if len(empty) == 1 else f"{len(empty)} pods, such as {empty[0]}, start"
-        lines.append(f"  WARNING: {pods} on empty claims, unless earlier pods of the same names have left theirs")
-    if gone := result.deleted_claims:
-        claims = f"the claim {gone[0]} is" if len(gone) == 1 else f"{len(gone)} claims, such as {gone[0]}, are"
-        lines.append(f"  WARNING: {claims} deleted")
-    lines += [f"  WARNING: {hold}" for hold in result.holds]
-    print("\n".join(map(printable, lines)))
+        return "is removed while it serves" if result.model == "removed" else "has an outage"
+    return "has running pods restarted" if gate is Gate.REPLACE and result.restarts_pods else None
+
+
+def _from_files(old: str, new: str, registry: Registry, namespace: str | None) -> _Results:
+    if old == new == "-":
+        raise UserError("only one of OLD and NEW can be standard input")
+    before, after = (read_input([path], namespace, may_be_empty=True) for path in (old, new))
+    if errors := dict.fromkeys(errors_in(before, registry) + errors_in(after, registry)):
+        raise UserError("\n".join(errors))
+    if not before.servings:
+        after.require_serving(describe_paths([new]))
+    was, now = StaticSource(before.others), StaticSource(after.others)
+    results = {}
+    for pair in pairs(before, after):
+        running = pair.old.value if pair.old else None
+        if pair.new:
+            result = _at(pair.new, partial(impact, running, pair.new.value, registry, was, now))
+        else:
+            assert pair.old is not None
+            result = _at(pair.old, partial(removal, pair.old.value, registry, was))
+        results[pair.namespace, pair.name] = result
+    return results
+
+
+async def _from_cluster(
+    paths: Sequence[str], registry: Registry, controller_namespace: str, client: "Client", namespace: str
+) -> _Results:
+    from kthena.cli.diff_live import LiveModel, Reader
+
+    reader = Reader(client)
+
+    def work() -> _Results:
+        manifests = read_input(paths, namespace)
+        if not reader.serves(MODEL_SERVING):
+            raise UserError(f"the cluster does not serve {MODEL_SERVING.resource}; is this the right context?")
+        models = [LiveModel(reader, each, manifests, registry, controller_namespace) for each in manifests.servings]
+        if errors := manifests.in_order([*manifests.errors, *(error for each in models for error in each.errors)]):
+            raise UserError("\n".join(map(printable, errors)))
+        return {
+            (document.value["metadata"]["namespace"], document.value["metadata"]["name"]): _at(document, model.impact)
+            for document, model in zip(manifests.servings, models, strict=True)
+        }
+
+    return await asyncio.to_thread(work)
+
+
+def _at(document: Document, work: Callable[[], Impact]) -> Impact:
+    """Among many files, an error must say which model it is about."""
+    try:
+        return work()
+    except UserError as error:
+        about = f"{document.place('metadata.name')}: {document.value['metadata']['name']}"
+        raise UserError("\n".join(f"{about}: {line}" for line in str(error).split("\n"))) from None

@@ -1,6 +1,7 @@
 """Commands that need no cluster: render, validate and crd."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
@@ -25,55 +26,76 @@ from kthena.cli.output import (
     to_yaml,
 )
 from kthena.k8s.objects import Object
-from kthena.manifests.documents import MAX_BYTES
-from kthena.manifests.files import Manifests, read_manifests
+from kthena.manifests.documents import MAX_BYTES, read_documents
+from kthena.manifests.files import Manifests, gather
+from kthena.manifests.folders import files_in
 from kthena.offline import render as preview
-from kthena.plugins.cluster import StaticSource
+from kthena.plugins.cluster import Source, StaticSource
 from kthena.plugins.registry import Registry
 
+Files = Annotated[
+    list[str], typer.Argument(metavar="FILE...", help="YAML or JSON files, or folders of them; - for standard input.")
+]
 
-def read_input(file: str) -> Manifests:
-    source = "<stdin>" if file == "-" else file
+
+def read_input(paths: Sequence[str], namespace: str | None = None, *, may_be_empty: bool = False) -> Manifests:
+    files, faults = {}, []
+    for file in files_in(paths):
+        source = "<stdin>" if file == "-" else file
+        try:
+            data = _read(file, source)
+            # A pipe with nothing in it comes from a command that failed.
+            may_be_empty &= file != "-" or bool(data.strip())
+            files[source] = read_documents(data, source)
+        except UserError as error:
+            faults.append(str(error))
+    if faults:
+        raise UserError("\n".join(faults))
+    found = gather(files, namespace)
+    if not may_be_empty:
+        found.require_serving(describe_paths(paths))
+    return found
+
+
+def describe_paths(paths: Sequence[str]) -> str:
+    return ", ".join("<stdin>" if path == "-" else path for path in paths)
+
+
+def _read(file: str, source: str) -> bytes:
     if file == "-" and sys.stdin is None:
         raise UserError(f"{source}: is closed")
     try:
         with nullcontext(sys.stdin.buffer) if file == "-" else Path(file).open("rb") as stream:
-            return read_manifests(stream.read(MAX_BYTES + 1), source)
+            return stream.read(MAX_BYTES + 1)
     except OSError as error:
         raise UserError(f"{source}: {error.strerror}") from None
 
 
 def errors_in(manifests: Manifests, registry: Registry) -> list[str]:
-    """In the order of their lines."""
-    errors = list(manifests.errors)
+    """In the order of their files and lines."""
+    errors, outside = list(manifests.errors), StaticSource(manifests.others)
     for document in manifests.servings:
         with plugin_output_aside():
-            errors += manifests.located(document, _problems(document.value, registry, manifests.others))
-    start = len(manifests.servings[0].source) + 1
-    return sorted(dict.fromkeys(map(printable, errors)), key=lambda error: _line_in(error, start))
+            errors += manifests.located(document, problems_in(document.value, registry, outside))
+    return list(map(printable, manifests.in_order(errors)))
 
 
-def _line_in(error: str, start: int) -> int:
-    number = error[start:].partition(":")[0]
-    return int(number) if number.isdecimal() else 0
-
-
-def _problems(manifest: Object, registry: Registry, others: list[Object]) -> list[Problem]:
+def problems_in(manifest: Object, registry: Registry, outside: Source) -> list[Problem]:
     misspelt = spelling_problems(manifest)
     if not misspelt:
-        return preview.check_fully(manifest, registry, StaticSource(others))
-    return without_echoes(misspelt, preview.check(best_guess(manifest), registry, StaticSource(others)))
+        return preview.check_fully(manifest, registry, outside)
+    return without_echoes(misspelt, preview.check(best_guess(manifest), registry, outside))
 
 
-def read_valid(file: str, registry: Registry) -> Manifests:
-    manifests = read_input(file)
+def read_valid(paths: str | Sequence[str], registry: Registry) -> Manifests:
+    manifests = read_input([paths] if isinstance(paths, str) else paths)
     if errors := errors_in(manifests, registry):
         raise UserError("\n".join(errors))
     return manifests
 
 
 def validate(
-    file: opt.File,
+    files: Files,
     output: opt.Output = Format.TEXT,
     plugin: opt.ExtraPlugins = None,
     default_plugins: opt.DefaultPlugins = None,
@@ -84,11 +106,11 @@ def validate(
     with plugin_output_aside():
         registry = opt.PluginFlags(plugin, default_plugins, allow_plugins, plugin_settings).registry()
     if output is Format.TEXT:
-        for document in read_valid(file, registry).servings:
+        for document in read_valid(files, registry).servings:
             print(f"{document.value['metadata']['name']}: valid")
         return
     try:
-        errors = errors_in(read_input(file), registry)
+        errors = errors_in(read_input(files), registry)
     except UserError as error:
         errors = [printable(line) for line in str(error).split("\n")]
     print_json({"valid": not errors, "errors": errors})
@@ -96,7 +118,7 @@ def validate(
 
 
 def render(
-    file: opt.File,
+    files: Files,
     output: opt.ObjectOutput = ObjectFormat.YAML,
     explain: Annotated[bool, typer.Option("--explain", help="Show which plugin changed which field of a pod.")] = False,
     plugin: opt.ExtraPlugins = None,
@@ -107,7 +129,7 @@ def render(
     """Print the objects that the controller would create."""
     with plugin_output_aside():
         registry = opt.PluginFlags(plugin, default_plugins, allow_plugins, plugin_settings).registry()
-        manifests = read_valid(file, registry)
+        manifests = read_valid(files, registry)
         simulators = [
             preview.simulate(document.value, registry, StaticSource(manifests.others))
             for document in manifests.servings

@@ -94,9 +94,45 @@ def test_validate_finds_an_invalid_pod_that_a_plugins_config_makes():
     assert error.endswith("env[3].valueFrom.feildRef: unknown field; did you mean 'fieldRef'?")
 
 
+def test_several_files_and_folders_are_one_stream(tmp_path):
+    preset = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "shared"}, "data": {"plugins": "[]"}}
+    contents = {
+        "models/b.yml": serving(name="b", plugins=[plugin("preset") | {"config": {"name": "shared"}}]),
+        "models/a/deep.json": serving(name="a"),
+        "models/.git/hidden.yaml": "{",
+        "models/README.md": "{",
+        "preset.txt": preset,
+    }
+    for name, content in contents.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    (tmp_path / "models/loop").symlink_to(tmp_path / "models")
+    paths = tmp_path / "models", tmp_path / "preset.txt", tmp_path / "models/b.yml", "-"
+
+    assert kthena("validate", *paths, stdin=serving(name="c")) == (0, "a: valid\nb: valid\nc: valid\n", "")
+    rendered = kthena("render", *paths, "-ojson", stdin=serving(name="c")).json["items"]
+    assert [each["metadata"]["name"][0] for each in rendered if each["kind"] == "Pod"] == ["a", "b", "c"]
+    assert kthena("validate", paths[0]).errors[0].startswith(f"{tmp_path}/models/b.yml:1: spec.plugins[0]")
+
+
+def test_errors_in_several_files_name_each_file_and_line(tmp_path):
+    (tmp_path / "a.yaml").write_text("\n" * 9 + json.dumps(serving(replicas=-1)))
+    (tmp_path / "longer.yaml").write_text("\n" + json.dumps(serving()))
+    assert [each.replace(f"{tmp_path}/", "") for each in kthena("validate", tmp_path).errors] == [
+        "a.yaml:10: spec.replicas: must be 0 or more",
+        "longer.yaml:2: metadata.name: is already used at a.yaml:10, and this one would overwrite it; rename one",
+    ]
+
+    (tmp_path / "a.yaml").write_text("a:\n\tb: 1")
+    assert kthena("validate", tmp_path, tmp_path / "gone", "-ojson").json["errors"] == [
+        f"{tmp_path}/a.yaml:2: is indented with a tab; YAML needs spaces",
+        f"{tmp_path}/gone: No such file or directory",
+    ]
+
+
 def test_a_file_that_cannot_be_read_is_a_short_message(tmp_path):
     assert kthena("render", tmp_path / "gone").errors == [f"{tmp_path}/gone: No such file or directory"]
-    assert kthena("validate", tmp_path).errors == [f"{tmp_path}: Is a directory"]
+    assert kthena("validate", tmp_path).errors == [f"{tmp_path}: is empty; expected a ModelServing"]
     assert kthena("validate", "\udcff", "-ojson").json["errors"] == [r"\udcff: No such file or directory"]
     assert kthena("render", "-", "-o", "xml").code == kthena("render").code == 2
 
@@ -225,6 +261,5 @@ def test_diff_shows_a_role_whose_pods_change_because_another_role_arrives(diff):
 
 
 def test_diff_refuses_what_it_cannot_compare(diff):
-    assert "under another name is a new one" in diff(serving(), serving(name="other")).errors[0]
     assert diff(serving(), serving(replicas=-1)).errors == ["<stdin>:1: spec.replicas: must be 0 or more"]
     assert kthena("diff", "-", "-").errors == ["only one of OLD and NEW can be standard input"]
