@@ -43,7 +43,9 @@ def diff(
         str, typer.Argument(metavar="OLD", help="The file or folder that is running; - for standard input.")
     ],
     second: Annotated[str | None, typer.Argument(metavar="NEW", help="The edited file or folder.")] = None,
-    more: Annotated[list[str] | None, typer.Argument(metavar="FILE...", help="More of them, with --live.")] = None,
+    more: Annotated[
+        list[str] | None, typer.Argument(metavar="MORE", help="With --live, more files or folders.")
+    ] = None,
     live: Annotated[
         bool, typer.Option("--live", help="Start from the cluster, and take every argument as NEW. Writes nothing.")
     ] = False,
@@ -87,7 +89,7 @@ def diff(
             {titles[key]: {"namespace": key[0], "name": key[1]} | as_json(each) for key, each in results.items()}
         )
     else:
-        print("\n".join(as_text(titles[key], each) for key, each in results.items()))
+        print("\n".join(as_text(titles[key], key[0], each) for key, each in results.items()))
     if faults := [(key, why) for key, each in results.items() if fail_on and (why := _fault(each, fail_on))]:
         sys.stdout.flush()
         for key, why in faults:

@@ -53,10 +53,10 @@ def _describe_drains(drains: Drains) -> str:
     return f"{units}, each with {', then '.join(waits) or 'no wait'}"
 
 
-def as_text(name: str, result: Impact) -> str:
+def as_text(name: str, namespace: str, result: Impact) -> str:
     shown = as_json(result)
     if result.model != "kept":
-        lines = [f"{name}: the model is {result.model}"]
+        lines = [f"{name}: the model is {result.model}, in namespace {namespace}"]
     else:
         lines = [f"{name}:" if any(role.replaced for role in result.roles) else f"{name}: no pod is replaced"]
     if result.under_way:

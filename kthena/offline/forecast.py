@@ -9,11 +9,8 @@ from kthena.k8s.objects import Object, clone
 from kthena.k8s.times import format_time
 from kthena.offline.simulator import MemoryWorld, Simulator
 from kthena.plan.actions import Write
-from kthena.plan.planner import Plan
 from kthena.plugins.cluster import Source
 from kthena.plugins.registry import Registry
-from kthena.plugins.results import Event
-from kthena.plugins.steering import Check
 from kthena.state.devices import requested_devices
 
 # Kubernetes' default.
@@ -35,7 +32,6 @@ class Forecast(Simulator):
         self._devices: dict[str, Counter[str]] = {}
         self._failing: set[tuple[str, str | None]] = set()
         """By name and revision, since a rebuild mends nothing."""
-        self._is_draining = False
 
     def load(self, serving: Object, outside: Source, owned: Iterable[tuple[Kind, Object]]) -> None:
         """Starts from a ModelServing that runs, as a controller does after a restart."""
@@ -56,12 +52,6 @@ class Forecast(Simulator):
             generation = before["metadata"]["generation"] + (before.get("spec") != manifest.get("spec"))
             self.serving["metadata"] |= {"uid": before["metadata"]["uid"], "generation": generation}
         self.peak = self.devices.copy()
-
-    def carry_out(self, made: Plan, verdict: Check) -> list[Event]:
-        effects = made.effects
-        longest = max((each.seconds for each in effects.draining), default=0)
-        self._is_draining = effects.wake_at is not None and effects.wake_at <= self.now + longest
-        return super().carry_out(made, verdict)
 
     def _write(self, write: Write) -> None:
         if write.kind != POD:
@@ -92,10 +82,8 @@ class Forecast(Simulator):
     def _start_pods(self) -> bool:
         if self._remove_terminating() or super()._start_pods():
             return True
-        if self._is_draining or not self._failing:
-            return False
-        self._failing.clear()
-        return super()._start_pods()
+        failing, self._failing = self._failing, set()
+        return bool(failing) and super()._start_pods()
 
     def _remove_terminating(self) -> bool:
         going = [(POD, pod.name) for pod in self.world.pods() if pod.terminating]

@@ -56,8 +56,8 @@ def test_added_and_removed_models_are_results(diff):
         ("b/llm", "added", False),
         ("fresh", "added", False),
     ]
-    assert diff([], [model()]).out.splitlines()[:2] == ["llm: the model is added", "  server: 2 pods added"]
-    assert diff([model()], []).out.splitlines()[:2] == ["llm: the model is removed", "  server: 2 pods removed"]
+    for sides, what in ((([], old[:1]), "added"), ((old[:1], []), "removed")):
+        assert diff(*sides).out.startswith(f"llm: the model is {what}, in namespace a\n  server: 2 pods {what}\n")
 
 
 @pytest.mark.parametrize(("lifetime", "deleted"), [("Delete", 2), ("Retain", 0)])
