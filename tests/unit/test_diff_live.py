@@ -64,9 +64,9 @@ def test_a_failing_group_is_not_counted_on_to_serve(failure):
 
 def test_a_failing_group_does_not_recover_just_because_new_pods_have_come_up():
     chain = [plugin("progressive-rollout"), plugin("gateway-route", gateways=[{"name": "edge"}])]
-    result = preview(up(model(plugins=chain), g0=cannot_pull), model("app:v2", plugins=chain))
-    # It goes after the first stage has grown, with no requests to finish.
-    assert (result.roles[0].replaced, result.drains.groups) == (3, 2)
+    result = preview(up(model(plugins=chain), g0=cannot_pull, g1=crashed), model("app:v2", plugins=chain))
+    # Each goes in a stage of its own, with no requests to finish.
+    assert (result.roles[0].replaced, result.drains.groups) == (3, 1)
 
 
 def test_only_pods_with_a_node_hold_devices_now():
