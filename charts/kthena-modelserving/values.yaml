@@ -25,6 +25,7 @@ webhook: true
 watchNamespaces: []
 arguments: []
 pluginSettingsFile: ''
+runAsUser: 65532
 rules:
   cluster:
   - apiGroups:

@@ -10,7 +10,7 @@ import typer
 from kthena.api.problems import UserError
 from kthena.cli import options as opt
 from kthena.cli.output import ObjectFormat, plugin_output_aside, print_json, printable, to_yaml
-from kthena.install.manifests import DEFAULT_IMAGE, DEFAULT_NAMESPACE, SETTINGS_SECRET, Install
+from kthena.install.manifests import DEFAULT_IMAGE, DEFAULT_NAMESPACE, DEFAULT_USER, SETTINGS_SECRET, Install
 
 
 def manifests(
@@ -26,6 +26,9 @@ def manifests(
     watch_namespace: Annotated[
         list[str] | None, typer.Option(metavar="A,B", help="Serve, and hold rights in, only these namespaces.")
     ] = None,
+    run_as_user: Annotated[
+        str, typer.Option(metavar="UID|none", help="The controller's user. On OpenShift, which assigns one, say none.")
+    ] = str(DEFAULT_USER),
     helm_values: Annotated[
         bool, typer.Option("--helm-values", help="Print the chart's values for the same install.")
     ] = False,
@@ -41,6 +44,7 @@ def manifests(
         raise UserError("--namespace: takes one name; --watch-namespace chooses the namespaces to serve")
     if not re.fullmatch(r"[!-~]+", image):
         raise UserError(f"--image {image!r}: is not an image's name")
+    user = _user(run_as_user)
     flags = opt.PluginFlags(plugin, default_plugins, allow_plugins, plugin_settings)
     with plugin_output_aside():
         registry = flags.registry()
@@ -58,10 +62,18 @@ def manifests(
         print(printable(note), file=sys.stderr)
     arguments = replace(flags, plugin_settings=None).arguments()
     settings_file = plugin_settings.name if plugin_settings else ""
-    install = Install(registry, image, namespace, replicas, crd, webhook, served, arguments, settings_file)
+    install = Install(registry, image, namespace, replicas, crd, webhook, served, arguments, settings_file, user)
     if output is ObjectFormat.YAML:
         print(to_yaml([install.helm_values()] if helm_values else install.objects()), end="")
     else:
         print_json(
             install.helm_values() if helm_values else {"apiVersion": "v1", "kind": "List", "items": install.objects()}
         )
+
+
+def _user(text: str) -> int | None:
+    if text == "none":
+        return None
+    if not re.fullmatch(r"[0-9]{1,10}", text) or not 0 < int(text) < 2**31:
+        raise UserError(f"--run-as-user {text!r}: must be none, or a user's number other than root's 0")
+    return int(text)

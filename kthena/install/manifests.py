@@ -15,6 +15,8 @@ from kthena.plugins.registry import Registry
 NAME = "kthena-modelserving"
 DEFAULT_NAMESPACE = "kthena-system"
 DEFAULT_IMAGE = f"{NAME}:latest"
+# The Dockerfile's, stated again for images built from it that end as another user.
+DEFAULT_USER = 65532
 WEBHOOK_NAME = f"{NAME}-webhook"
 WEBHOOK_PATH = "/validate"
 WEBHOOK_PORT = 8443
@@ -28,7 +30,6 @@ RESOURCES = {"requests": {"cpu": "200m", "memory": "256Mi"}}
 _RBAC = "rbac.authorization.k8s.io"
 _ADMISSION = "admissionregistration.k8s.io"
 _LABELS = {"app.kubernetes.io/name": NAME}
-_NOBODY = 65532
 
 
 def cluster_wide(name: str, namespace: str) -> str:
@@ -49,6 +50,8 @@ class Install:
     """More flags for `kthena run`."""
     settings_file: str = ""
     """The key of the plugin settings in their Secret, which the operator creates."""
+    run_as_user: int | None = DEFAULT_USER
+    """`None` leaves it to the cluster, as OpenShift requires, or else to the image."""
 
     def objects(self) -> list[Object]:
         namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.namespace}}
@@ -72,6 +75,7 @@ class Install:
             "watchNamespaces": list(self.watch_namespaces),
             "arguments": list(self.arguments),
             "pluginSettingsFile": self.settings_file,
+            "runAsUser": self.run_as_user,
             "rules": {
                 "cluster": rules(self.registry, namespaced=False),
                 "namespaced": rules(self.registry, namespaced=True),
@@ -155,7 +159,7 @@ class Install:
             "serviceAccountName": NAME,
             "securityContext": {
                 "runAsNonRoot": True,
-                "runAsUser": _NOBODY,
+                **({"runAsUser": self.run_as_user} if self.run_as_user else {}),
                 "seccompProfile": {"type": "RuntimeDefault"},
             },
             "topologySpreadConstraints": [spread | {"labelSelector": {"matchLabels": _LABELS}}],

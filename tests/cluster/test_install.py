@@ -1,6 +1,7 @@
 """`kthena manifests` and the Helm chart."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -25,6 +26,7 @@ def test_the_chart_gives_the_same_objects(tmp_path, customised):
     (tmp_path / "settings.yaml").write_text("endpoint-picker: {allowClusterScoped: true}")
     options = ["--image=example.com/kthena:1", "--replicas=3", "--no-crd", "--no-webhook", "--watch-namespace=a,123"]
     options += ["--allow-plugins=endpoint-picker", f"--plugin-settings={tmp_path}/settings.yaml"]
+    options += ["--run-as-user=1000680000"]
     flags = ["--namespace=serving", *(options if customised else [])]
     printed = by_identity(kthena("manifests", *flags).stdout)
     (tmp_path / "values.yaml").write_text(kthena("manifests", "--helm-values", *flags).stdout if customised else "")
@@ -37,6 +39,23 @@ def test_the_chart_gives_the_same_objects(tmp_path, customised):
             assert each["metadata"].pop("annotations") == {"helm.sh/resource-policy": "keep"}
     assert charted == printed, "run tools/chart.py if the CRD or a built-in's kinds have changed"
     assert len(printed) == 10
+
+
+def test_the_user_can_be_left_to_the_cluster_and_is_still_not_root():
+    printed = kthena("manifests", "--run-as-user=none").stdout
+    charted = helm("template", "any", CHART, "-n", "kthena-system", "--set", "runAsUser=null")
+
+    for text in (printed, charted):
+        pod = by_identity(text)["Deployment", "kthena-system", "kthena-modelserving"]["spec"]["template"]["spec"]
+        assert pod["securityContext"] == {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+    # The kubelet cannot tell that a user given by name is not root, and would refuse the pod.
+    assert re.findall(r"(?m)^USER (.*)", (CHART.parent.parent / "Dockerfile").read_text())[-1] == "65532"
+
+
+def test_root_is_refused_as_the_user():
+    result = kthena("manifests", "--run-as-user=0")
+
+    assert result.returncode and "other than root" in result.stderr and not result.stdout
 
 
 def test_the_api_server_accepts_the_manifests_and_the_pod_under_the_restricted_standard(site):

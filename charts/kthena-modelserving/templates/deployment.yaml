@@ -10,7 +10,12 @@ spec:
       labels: { {{- include "kthena.labels" . -}} }
     spec:
       serviceAccountName: kthena-modelserving
-      securityContext: {runAsNonRoot: true, runAsUser: 65532, seccompProfile: {type: RuntimeDefault}}
+      securityContext:
+        runAsNonRoot: true
+        {{- with int64 .Values.runAsUser }}
+        runAsUser: {{ . }}
+        {{- end }}
+        seccompProfile: {type: RuntimeDefault}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
