@@ -10,6 +10,7 @@ from kthena.api.problems import suggest
 from kthena.k8s.objects import Object, clone
 from kthena.k8s.pods import is_sidecar
 from kthena.k8s.quantity import parse_quantity
+from kthena.k8s.variables import define_before_use, references
 from kthena.plugins.base import InvalidSpecError
 from kthena.plugins.results import Pod
 
@@ -30,16 +31,24 @@ def container(pod: Pod, name: str | None = None) -> Object:
 
 
 def set_env(container: Object, name: str, value: str, *, overwrite: bool = False) -> None:
-    """Adds a variable. One that is already there stays, unless `overwrite` is set."""
+    """Adds a variable. One that is already there stays, unless `overwrite` is set.
+
+    It goes last, or ahead of the first value that refers to it as `$(NAME)`.
+    """
     if not isinstance(value, str):
         raise TypeError(f"the value of {name} must be a str, not {type(value).__name__}")
     env = container.setdefault("env", [])
     present = [entry for entry in env if entry.get("name") == name]
+    if present and not overwrite:
+        return
     if not present:
         env.append({"name": name, "value": value})
-    for entry in present if overwrite else ():
+    for entry in present:
         entry.pop("valueFrom", None)
         entry["value"] = value
+    # An overwritten variable keeps its place, which may be ahead of those that its new value refers to.
+    for each in (*(references(value) if present else ()), name):
+        define_before_use(env, each)
 
 
 def mount_volume(pod: Pod, container: Object, volume: Object, path: str, *, read_only: bool = False) -> None:

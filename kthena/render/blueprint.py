@@ -10,6 +10,7 @@ from kthena.api import names
 from kthena.api.models import ModelServing, PluginScope, Role
 from kthena.api.names import IDENTITY_LABELS, Label
 from kthena.k8s.objects import Object, pack
+from kthena.k8s.variables import references
 from kthena.plugins.chain import Chain
 from kthena.plugins.cluster import Cluster
 from kthena.plugins.contexts import GroupContext, PodContext, RoleContext
@@ -106,7 +107,10 @@ class Blueprint:
         }
         for container in containers(pod, init=True):
             written = [entry for entry in container.get("env", ()) if str(entry.get("name")) not in injected]
-            container["env"] = written + [{"name": name, "value": value} for name, value in injected.items()]
+            ours = [{"name": name, "value": value} for name, value in injected.items()]
+            # Upstream puts ours last, where the kubelet cannot expand them in the template's own values.
+            is_used = any(name in injected for entry in written for name in references(entry.get("value")))
+            container["env"] = ours + written if is_used else written + ours
         return pod
 
     def pod(self, ctx: PodContext) -> Pod:
