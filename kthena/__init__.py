@@ -9,7 +9,7 @@ from kthena.k8s.objects import find_condition
 from kthena.k8s.percentages import percentages
 from kthena.k8s.quantity import format_quantity, parse_quantity
 from kthena.plugins.base import ConfigModel, Grant, InvalidSpecError, Live, Plugin, Quantity, hookimpl
-from kthena.plugins.cluster import Cluster
+from kthena.plugins.cluster import Cluster, KindUnavailableError
 from kthena.plugins.contexts import Context, GroupContext, GroupState, PodContext, RoleContext, ServingContext
 from kthena.plugins.kinds import CONFIG_MAP, DEPLOYMENT, NODE, POD, SERVICE, SERVICE_ACCOUNT
 from kthena.plugins.lifetimes import retain
@@ -43,6 +43,7 @@ __all__ = [
     "GroupState",
     "InvalidSpecError",
     "Kind",
+    "KindUnavailableError",
     "Label",
     "Live",
     "ModelServing",

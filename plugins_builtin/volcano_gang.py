@@ -7,6 +7,7 @@ from kthena import (
     Gang,
     GroupContext,
     Kind,
+    KindUnavailableError,
     Label,
     Live,
     Plugin,
@@ -138,7 +139,7 @@ def _queue_trouble(pod_group: dict[str, Any], ctx: Context) -> dict[str, str] | 
         if not ctx.cluster.serves(QUEUE):
             return None
         queue = ctx.cluster.get(QUEUE, name)
-    except Exception:
+    except KindUnavailableError:
         # An older install may not list Queues, and this hint is not worth making `Ready` Unknown.
         return None
     if queue is None and name != DEFAULT_QUEUE:

@@ -28,7 +28,8 @@ def crd() -> Object:
             "kind": {"type": "string"},
             "metadata": {"type": "object"},
             "spec": _schema_of(ModelServingSpec),
-            "status": _schema_of(ModelServingStatus),
+            # kstatus takes an object with no status for a healthy one.
+            "status": _schema_of(ModelServingStatus) | {"default": {"observedGeneration": -1}},
         },
     }
     scale = {

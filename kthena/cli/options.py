@@ -14,7 +14,6 @@ from kthena.k8s.labels import NAMESPACE
 from kthena.plugins.operator_settings import read_plugin_settings
 from kthena.plugins.registry import DEFAULT_PLUGINS, Registry
 
-File = Annotated[str, typer.Argument(metavar="FILE", help="YAML or JSON; - for standard input.")]
 Name = Annotated[
     str,
     typer.Argument(

@@ -93,11 +93,13 @@ class Overview:
 
     @property
     def rolled_out(self) -> bool:
+        return self.observed and self._has_arrived and not self.failure
+
+    @property
+    def _has_arrived(self) -> bool:
         available = (find_condition(self.serving, "Available") or {}).get("status") == "True"
         ready = all(pod.ready for pod in self.staying_pods)
-        return (
-            self.observed and available and ready and not (self.record.rolling or self.record.invalid or self.failure)
-        )
+        return available and ready and not (self.record.rolling or self.record.invalid)
 
     @property
     def failure(self) -> str | None:
@@ -105,6 +107,9 @@ class Overview:
         valid = find_condition(self.serving, "SpecValid") or {}
         refusal = f"{valid['reason']}: {valid['message']}" if valid.get("status") == "False" else None
         stalled = self.holding("Stalled")
+        # Then something other than the rollout is overdue, such as the end of a pod on a dead node.
+        if stalled.get("reason") == "ProgressDeadlineExceeded" and self._has_arrived:
+            stalled = {}
         stall = stalled and f"{stalled['reason']}: {stalled['message']}"
         return (refusal or self.steering.failure or stall or None) if self.observed else None
 

@@ -18,7 +18,7 @@ from kthena.render.live_spec import LiveSpec
 from kthena.state.objects import Holdings
 from kthena.state.observed_units import ReplicaId
 from kthena.state.pods import Trouble
-from kthena.state.record import Record
+from kthena.state.record import FailedOn, Record
 from kthena.state.snapshot import Snapshot
 
 
@@ -57,6 +57,8 @@ class PlanContext:
     cache: CacheSession
     refusal: Trouble | None = None
     """Why the update revision's pods cannot be made."""
+    newly_failed_on: tuple[FailedOn, ...] = ()
+    """What the record has yet to hold. A stand-in is made in the very plan that gives up on a node."""
 
     @cached_property
     def inputs(self) -> object:

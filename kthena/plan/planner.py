@@ -5,7 +5,7 @@ cluster, so it does not matter which event led to it, or what happened to the la
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kthena.api import names
 from kthena.k8s.kinds import CONTROLLER_REVISION, POD
@@ -86,6 +86,8 @@ def plan(snapshot: Snapshot, cache: Cache) -> Plan:
     # 4. Sync: the writes and hook calls that bring this about.
     parked = (revision for runs in decided.parked.values() for revision, _ in runs)
     keep = {current, *parked, *(steering.keep if steering else ())}
+    if decided.effects.failed_on:
+        ctx = replace(ctx, newly_failed_on=tuple(decided.effects.failed_on))
     synced = sync(ctx, groups, decided.effects.dead_pods, keep)
     effects.add(decided.effects, synced.effects)
 

@@ -152,6 +152,7 @@ def test_confined_to_namespaces_it_needs_no_other_right_and_names_one_that_is_mi
     site.patch(ROLE, install.NAME, {"rules": [rule for rule in less if rule["resources"]]})
     upstream_flags = ["--v=2", "--leader-elect=true", "--enable-webhook=false", "--controllers=*,-autoscaler"]
     upstream_flags += ["--kube-api-qps=500", "--kube-api-burst", "20", "--workers=5", "--debug-port", "9000"]
+    upstream_flags += ["--no-crash-logs"]
     controller = start(*FLAGS, *upstream_flags, f"-n{site.namespace}", f"--metrics-port={port}", "--log-format=json")
 
     secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "key"}, "data": {"key": "c2VzYW1l"}}
@@ -166,6 +167,10 @@ def test_confined_to_namespaces_it_needs_no_other_right_and_names_one_that_is_mi
     site.patch(ROLE, install.NAME, {"rules": full})
     site.until(lambda: site.get(SECRET, "key"), "the plugin to heal")
 
+    assert site.get(POD, "llm-0-server-0-0")["spec"]["containers"][0]["terminationMessagePolicy"] == "File"
+    gpus = {"limits": {"nvidia.com/gpu": 2}}
+    site.apply(serving(role("a", 2, pod=template(resources=gpus)), role("b", pod=template("unready")), name="idle"))
+    site.condition("ARoleReady", True, name="idle")
     site.crash("llm-0-server-0-0", reason="OOMKilled")
     site.event("PodFailed")
     (tmp_path / "deletion_cost").touch()
@@ -182,6 +187,12 @@ def test_confined_to_namespaces_it_needs_no_other_right_and_names_one_that_is_mi
     assert (
         samples["kthena_groups", "llm", "available"] == 2 and samples["kthena_rebuilds_total", "OOMKilled", "llm"] == 1
     )
+    replicas = [
+        samples["kthena_role_replicas", "idle", name, state] for name in "ab" for state in ("wanted", "serving")
+    ]
+    assert replicas == [2, 2, 1, 0] and samples["kthena_idle_devices", "idle", "nvidia.com/gpu"] == 4
+    assert [samples["kthena_condition", "idle", status, "Ready"] for status in ("True", "False")] == [0, 1]
+    assert samples["kthena_rollout_state", "llm", "Complete"] == 1
     assert samples["kthena_leader",] == 1 and samples["kthena_queue_depth",] <= 2
     assert samples["kthena_hook_errors_total", "deletion_cost", "flaky"] >= 1
     assert samples["kthena_hook_errors_total", "on_pod_create", "flaky"] == 0

@@ -75,7 +75,7 @@ def test_losing_readiness_lowers_available_replicas_and_restarts_nothing(site):
 
     site.set_ready("llm-1-server-0-1", False)
 
-    assert site.condition("Available", False)["message"] == "Groups not ready: 1"
+    assert site.condition("Available", False)["message"] == "Not ready: group llm-1"
     assert site.status()["availableReplicas"] == 1
     site.set_ready("llm-1-server-0-1")
     site.available()

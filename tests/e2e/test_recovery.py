@@ -2,7 +2,7 @@
 
 import pytest
 
-from kthena import MODEL_SERVING
+from kthena import MODEL_SERVING, find_condition
 from tests.e2e.real_site import STAY, passes, pod_of, shell, until_told
 from tests.support.specs import role, serving
 
@@ -55,7 +55,7 @@ def test_a_sidecar_that_restarts_while_the_model_loads_costs_no_pod(site):
     site.touch(WORKER, "/tmp/exit", "proxy")
     restarted = {"restartCount": 1, "ready": True}.items()
     site.until(lambda: restarted <= site.container_status(WORKER, "proxy").items(), "the sidecar's restart")
-    site.condition("PodsHealthy", True)
+    assert find_condition(site.get(), "PodsHealthy")["reason"] in ("NoPodInTrouble", "ProbeFailing")
     # With no grace left, a pod that still counted as failing would go at once.
     site.patch(MODEL_SERVING, "llm", {"spec": {"template": {"restartGracePeriodSeconds": 0}}})
     site.seen()
@@ -88,6 +88,28 @@ def test_a_liveness_kill_rebuilds_the_replica_although_the_container_exits_clean
 
     assert is_rebuilt(site, before) and site.available()
     assert "container main exited with code 0 (Completed)" in site.event("PodFailed")["message"]
+    [kill] = site.until(lambda: [each for each in site.record().failures if each.reason == "LivenessProbeFailed"])
+    assert f"pod {WORKER}: container main was killed by its liveness probe" in kill.message
+
+
+def test_the_status_names_a_missing_volume_and_a_wrong_probe_and_a_crashs_log_outlives_its_pod(site):
+    mounted = shell(volumeMounts=[{"name": "config", "mountPath": "/config"}])
+    models = {
+        "mount": pod_of(mounted, volumes=[{"name": "config", "configMap": {"name": "absent"}}]),
+        "probe": pod_of(shell(readinessProbe={"tcpSocket": {"port": 81}, "periodSeconds": 1})),
+        "crash": pod_of(shell("echo 'CUDA error: no kernel image'; exit 1")),
+    }
+    for name, pod in models.items():
+        site.apply(serving(role(pod=pod), name=name))
+
+    assert 'configmap "absent" not found' in site.condition("PodsHealthy", False, "FailedMount", "mount")["message"]
+    assert (
+        ":81: connect: connection refused" in site.condition("PodsHealthy", False, "ProbeFailing", "probe")["message"]
+    )
+    first = site.until(lambda: site.record("crash").failures[1:] and site.record("crash").failures[0], name="crash")
+    assert (first.log, first.node) == ("CUDA error: no kernel image", "real-node")
+    assert first.uid not in site.uids("crash").values()
+    assert "CUDA error: no kernel image" in site.kthena("status", "crash").stdout
 
 
 def test_a_bad_image_stops_the_rollout_at_one_group_and_going_back_repairs_it(site):

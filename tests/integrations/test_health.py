@@ -26,7 +26,7 @@ end
 
 # For Argo CD, and for kstatus.
 VERDICTS = {
-    "new": ("Progressing", "Current"),
+    "new": ("Progressing", "InProgress"),
     "edited": ("Progressing", "InProgress"),
     "starting": ("Progressing", "InProgress"),
     "unrouted": ("Progressing", "InProgress"),
@@ -62,7 +62,7 @@ def verdicts(objects):
 
 def without(obj, *types):
     obj = deepcopy(obj)
-    if "status" in obj:
+    if "conditions" in obj["status"]:
         obj["status"]["conditions"] = [each for each in obj["status"]["conditions"] if each["type"] not in types]
     return obj
 

@@ -207,6 +207,8 @@ class Simulation:
         self.server, self._before_write = Server(), before_write
         self.full = False
         """No node has room, so pods that have not started stay Pending."""
+        self.stuck = set()
+        """The uids of the pods whose node is dead: it reports nothing, and they never finish terminating."""
         self.hooks = "pass"
         """What calls of the hook `warm` do: "pass", "fail" or "hang"."""
         self.warmed = set()
@@ -243,6 +245,7 @@ class Simulation:
             self.restart()
         reasons = [each["reason"] for each in self.status.get("conditions", ())]
         assert "InternalError" not in reasons, self.status
+        assert len(self.activity()) < 2, self.status
         return client.writes
 
     def run_hooks(self):
@@ -264,10 +267,17 @@ class Simulation:
     def status(self):
         return self.server.objects[MODEL_SERVING][KEY[1]].get("status", {})
 
+    def activity(self):
+        """The reasons of those of `Reconciling` and `Stalled` that are True."""
+        shown = (each for each in self.status.get("conditions", ()) if each["status"] == "True")
+        return {each["type"]: each["reason"] for each in shown if each["type"] in ("Reconciling", "Stalled")}
+
     def run_nodes(self):
         """Ends the pods that are terminating and starts the others, unless their image is bad or there is no room."""
         before = self.server.version
         for name, pod in list(self.server.pods.items()):
+            if pod["metadata"]["uid"] in self.stuck:
+                continue
             state = "unready" if "bad" in pod["spec"]["containers"][0]["image"] else "ready"
             if "deletionTimestamp" in pod["metadata"]:
                 self.server.report(name, "stopped")
@@ -300,6 +310,15 @@ class Simulation:
             if not self.run_nodes():
                 return
         raise AssertionError(f"it does not come to rest: {self.status}")
+
+    def run_for(self, seconds):
+        """Lets the clock run too, and wakes the controller only when it has asked for that."""
+        end = self.server.now + seconds
+        self.run()
+        while self.result.again_in is not None and self.server.now + self.result.again_in <= end:
+            self.server.now += self.result.again_in
+            self.run()
+        self.server.now = end
 
     def settle(self):
         """Lets the controller, the nodes and the clock run until none of them has anything left to do."""

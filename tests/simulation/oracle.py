@@ -7,6 +7,7 @@ from kthena import MODEL_SERVING, Label
 from kthena.api import names
 from kthena.k8s.kinds import POD
 from kthena.k8s.objects import controller_uid
+from kthena.k8s.times import format_time
 from plugins_builtin.autoscaler.role_scale import ROLE_SCALE
 from plugins_builtin.volume_claims import CLAIM
 from tests.simulation.cluster import KEY, is_ready
@@ -109,6 +110,7 @@ class Oracle:
         """The last valid spec as of each generation."""
         self._deleted, self._forfeit, self._cold = set(), set(), set()
         self._disturbed, self._left_traffic = set(), {}
+        self._stuck = set()
 
     def edited(self, serving, *, valid):
         generation, spec = serving["metadata"]["generation"], serving["spec"]
@@ -137,6 +139,12 @@ class Oracle:
         """One of the group's pods fails, so none of them need be drained."""
         self._disturbed |= {uid(pod) for pod in self.pods() if place(pod)[0] == group}
 
+    def _note_stuck(self):
+        """A stand-in comes on top of the budget, for as long as any pod of the stuck replica is left."""
+        overdue = format_time(self.simulation.server.now - 120)
+        places = {place(pod) for pod in self.pods() if pod["metadata"].get("deletionTimestamp", "never") <= overdue}
+        self._stuck |= {uid(pod) for pod in self.pods() if place(pod) in places}
+
     def has_seen(self, image):
         return any(shape[1] == image for template in self._templates for shape in template)
 
@@ -158,6 +166,8 @@ class Oracle:
         if names.STOP in seen["annotations"]:
             assert (verb, kind) != ("create", POD), "made a pod while stopped"
             self._forfeit |= set(map(uid, self.pods()))
+        if config_of(spec, "node-failover") is not None:
+            self._note_stuck()
         if kind != POD:
             return
         name = subject["metadata"]["name"]
@@ -206,13 +216,15 @@ class Oracle:
         if len([pod for pod in pods if place(pod) == place(new)]) == 1 and new["metadata"]["name"].endswith("-0"):
             up = {place(pod)[1] for pod in self._known_pods() if is_ready(pod) and place(pod)[0] == group}
             assert up >= set(awaited), "started a role before one that it waits for"
+        stuck = {place(pod) for pod in self.pods() if uid(pod) in self._stuck}
         if by_role(spec):
-            replicas = {place(pod) for pod in pods if place(pod)[:2] == (group, role)}
+            replicas = {place(pod) for pod in pods if place(pod)[:2] == (group, role)} - stuck
             assert len(replicas) <= self._ceilings.get(role, len(replicas)), "exceeded a role's maxSurge"
             return
         used = {(place(pod)[1], *made_from(pod)) for pod in pods if place(pod)[0] == group}
         assert any(used <= template for template in self._templates), "mixed a group's templates"
-        assert len({place(pod)[0] for pod in pods}) <= self._ceilings[None], "exceeded maxSurge"
+        groups = {place(pod)[0] for pod in pods} - {each[0] for each in stuck}
+        assert len(groups) <= self._ceilings[None], "exceeded maxSurge"
 
     def _known_pods(self):
         """Our pods in the state that the controller has seen, with the patches and deletions that it has written."""
@@ -278,6 +290,13 @@ class Oracle:
         for name, scale in self.simulation.server.objects[ROLE_SCALE].items() if groups else ():
             replicas = {place(pod) for pod in pods if f"llm-{place(pod)[1]}" == name}
             assert len(replicas) == max(len(groups), scale["spec"]["replicas"]), "missed a role's total"
+        if self._stuck:
+            # A stand-in keeps its place in the partition, whatever its ordinal.
+            outdated = {place(pod) for pod in pods if (place(pod)[1], *made_from(pod)) not in shapes(spec)}
+            fleets = Counter(each[:2] for each in outdated) if by_role(spec) else {0: len({g for g, *_ in outdated})}
+            partition = limits(spec, spec["template"]["roles"][0] if by_role(spec) else None).partition
+            assert max(fleets.values(), default=0) <= partition, "did not end on the last template"
+            return
         for group in groups[0 if by_role(spec) else limits(spec).partition :]:
             members = [pod for pod in pods if place(pod)[0] == group]
             assert {place(pod)[1] for pod in members} == {role["name"] for role in spec["template"]["roles"]}

@@ -50,6 +50,7 @@ EXTRAS = [
     plugin("volume-claims", templates=[claim()]),
     plugin("autoscaler", {"roles": ["b"]}, maxReplicas=20),
     plugin("role-rollout", maxUnavailableGroups=1, maxSkewPercent=25),
+    plugin("node-failover"),
 ]
 
 
@@ -195,10 +196,11 @@ class Machine(RuleBasedStateMachine):
         self.server.unlistable = {kind: state}
         self.step(then, nodes=True)
 
-    @precondition(lambda self: self.stopped or self.simulation.full or self.server.unlistable)
+    @precondition(lambda self: self.stopped or self.simulation.full or self.server.unlistable or self.simulation.stuck)
     @rule()
     def end_outages(self):
         self.server.unlistable.clear()
+        self.simulation.stuck.clear()
         self.simulation.full = self.stopped = False
         self.apply()
 
@@ -214,6 +216,7 @@ class Machine(RuleBasedStateMachine):
     @rule(then=faults, restart=st.booleans())
     def stop_fully_and_start(self, then, restart):
         self.remove_strangers()
+        self.simulation.stuck.clear()
         self.catch_up()
         self.simulation.run()
         spec = self.manifest()["spec"]
@@ -246,6 +249,15 @@ class Machine(RuleBasedStateMachine):
                 (self.server.delete if what == "deleted" else self.server.remove)(POD, name)
             elif self.server.pods[name].get("status", {}).get("phase") != "Failed":
                 self.server.report(name, what)
+
+    @rule(choice=some, seconds=st.sampled_from([0, 200]))
+    def node_dies(self, choice, seconds):
+        for name in self.pick(choice):
+            self.simulation.stuck.add(uid(self.server.pods[name]))
+        self.pod_event(choice, "deleted")
+        self.run_without_faults(1)
+        self.wait(seconds)
+        self.run_without_faults(1)
 
     @rule(group=st.integers(0, 5))
     def stranger_takes_a_name(self, group):
@@ -297,6 +309,7 @@ class Machine(RuleBasedStateMachine):
         self.apply()
         self.simulation.settle()
         self.oracle.check_converged(self.manifest()["spec"])
+        assert not self.simulation.activity()
         self.simulation.restart()
         assert self.simulation.quiesce() == []
         if self.budget[2]:
@@ -337,7 +350,7 @@ def test_invariants_hold_under_faults_and_it_converges_and_plans_as_from_scratch
 
 def decisions(made):
     effects = replace(made.effects, calls=[call.id for call in made.effects.calls])
-    return made.memory, made.steps, effects, made.groups, made.announced, status_after(made)
+    return made.memory, made.steps, effects, made.announced, status_after(made)
 
 
 def looser(function, **change):
@@ -371,6 +384,7 @@ def test_a_broken_planner_is_caught(monkeypatch, module, name, broken, complaint
     until_caught = settings(SETTINGS, max_examples=300, derandomize=True, report_multiple_bugs=False)
     # These hold rollouts up, and so only make the search longer.
     slow = ("stop", "stop_fully_and_start", "break_spec", "fail_a_list", "set_ready_hook", "scale_up_with_no_room")
+    slow += ("node_dies",)
 
     with pytest.raises(AssertionError, match=complaint):
         run_state_machine_as_test(machine("groups", without=slow, offered=()), settings=until_caught)

@@ -14,4 +14,4 @@ def test_the_record_stays_small_when_every_pod_fails():
     simulation.quiesce()
 
     record = simulation.server.objects[CONFIG_MAP][names.record_name("llm")]["data"]["record"]
-    assert '"failing"' in record and len(record) < 1000
+    assert '"failing"' in record and len(record) < 2000

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kthena import Condition, Plugin, hookimpl
+from kthena import Condition, Plugin, find_condition, hookimpl
 from tests.builtin.serving_bench import Bench, message, verdict
 from tests.support.specs import plugin, serving
 
@@ -31,12 +31,12 @@ def test_a_true_condition_stays_so_from_the_first_failure_until_the_grace_is_ove
         "True",
     ]
     assert (verdict(bench, "Open"), message(bench, "Open")) == (("True", "Shut"), "why (since 2027-01-15T08:01:40Z)")
-    start = bench.now
     assert after(bench, 19, open=False) == "True"
 
     bench.settle()
 
-    assert (bench.now - start, verdict(bench, "Ready"), message(bench, "Open")) == (20, ("False", "Shut"), "why")
+    assert (verdict(bench, "Ready"), message(bench, "Open")) == (("False", "Shut"), "why")
+    assert find_condition({"status": bench.status}, "Ready")["lastTransitionTime"] == "2027-01-15T08:02:00Z"
 
 
 def test_a_recovery_starts_the_grace_anew_and_an_answer_without_one_ends_it():

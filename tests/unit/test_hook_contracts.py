@@ -129,8 +129,9 @@ def failure(hook, function):
     return str(caught.value)
 
 
-@pytest.mark.parametrize("hook", sorted(HOOKS.keys() - IO_HOOKS))
+@pytest.mark.parametrize("hook", sorted(HOOKS.keys() - IO_HOOKS - {"abandon_after"}))
 def test_a_crash_or_a_wrong_type_names_plugin_hook_and_cause(hook):
+    """No pod gets stuck in a diff, so `abandon_after` is tried in the simulation."""
     assert f"plugin 'odd' failed in {hook}: KeyError: 'gpu'" in failure(hook, lambda self: {}["gpu"])
     wrong = "gave 1j seconds" if hook == "update_in_place" else "returned complex, not "
     assert f"plugin 'odd' failed in {hook}: {wrong}" in failure(hook, lambda self: 1j)

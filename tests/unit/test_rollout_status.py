@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from kthena import CONFIG_MAP
+from kthena import CONFIG_MAP, find_condition
 from kthena.api import names
 from kthena.api.problems import UserError
 from kthena.cli.rollout import report_progress
@@ -59,5 +59,14 @@ def test_a_rollback_fails_at_once_and_not_after_a_retry_that_the_status_has_yet_
     lagging = replace(retried, serving=retried.serving | {"status": old_status})
     assert lagging.failure
     follow(lagging, replace(lagging, now=lagging.now + 1), retried, look(bench.run()))
+
+    assert capsys.readouterr().out.endswith("llm is rolled out\n")
+
+
+def test_a_rollout_that_is_done_is_not_failed_by_a_deadline_that_something_else_has_missed(capsys):
+    done = look(Bench(plain("A")).edit(plain("B")).run())
+    find_condition(done.serving, "Stalled").update(status="True", reason="ProgressDeadlineExceeded")
+
+    follow(done, watch=False)
 
     assert capsys.readouterr().out.endswith("llm is rolled out\n")

@@ -33,7 +33,8 @@ def test_a_stored_state_is_read_whole_restarts_nothing_and_goes_on(sample):
     stored = simulation.server.objects[CONFIG_MAP][RECORD]
     assert encode(decode(stored)) == stored["data"]["record"]
 
-    assert simulation.quiesce() == []
+    # The status gains the conditions that are newer than the sample.
+    assert simulation.quiesce() == ["patch ModelServing llm"]
 
     simulation.server.remove(POD, "llm-0-server-0-1")
     simulation.settle()

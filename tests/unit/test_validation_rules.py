@@ -178,8 +178,10 @@ def test_our_crd_is_upstreams_with_only_the_stated_additions():
     }
     # One more rule keeps minRoleReplicas from being removed and added again.
     their_fields[".spec.template.gangPolicy"]["x-kubernetes-validations"] += 1
+    their_fields[".status"]["default"] = {"observedGeneration": -1}
     assert {path: our_fields[path] for path in their_fields} == their_fields
     assert ours["metadata"]["name"] == theirs["metadata"]["name"]
+    assert ours["spec"]["names"].pop("shortNames") == ["msv"]
     for key in ("group", "names", "scope"):
         assert ours["spec"][key] == theirs["spec"][key]
     for key in ("name", "served", "storage", "subresources"):

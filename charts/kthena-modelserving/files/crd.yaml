@@ -332,3 +332,5 @@ spec:
                   type: object
                 type: array
             type: object
+            default:
+              observedGeneration: -1

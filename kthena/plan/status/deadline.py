@@ -48,8 +48,8 @@ def check_deadline(
         last = None
     counts, score = digest([ctx.serving.metadata.generation, ctx.totals])[:10], _score(groups)
     if last is not None and last.counts != counts:
-        # The clock runs on, or an autoscaler that keeps changing the counts would hide a stuck rollout.
-        last = last._replace(counts=counts, best=score)
+        # The clock runs on and removals no longer count, or a busy autoscaler would hide a stuck rollout.
+        last = last._replace(counts=counts, best=(score[0], 0))
     if last is None or (score > last.best and not effects.waits_until(last.at + interval)):
         last = LastProgress(ceil(ctx.now), goal, counts, score, last.unknown if last else b"")
     drain = max((each.seconds + each.hook_seconds for each in effects.draining), default=0)

@@ -26,7 +26,8 @@ def gauges(state: Progress, rollout: str) -> Gauges:
     unsettled = [group for group in groups if not group.available or group.has_drain or group.surplus]
     idle = [(group, each) for group in unsettled for each in _idle(group)]
     # Most groups are settled, so it is quicker to take away from those that are available than to count anew.
-    out = Counter(each.role for group, each in idle if each.available and not (group.teardown or each.teardown))
+    standing = ((group, each) for group, each in idle if each.available and not (group.teardown or each.teardown))
+    out = Counter(each.role for group, each in standing if group.draining or not each.serving)
     counts = Counter(map(_state, groups))
     return Gauges(
         groups={name: counts[name] for name in _STATES},

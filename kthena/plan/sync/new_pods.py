@@ -31,7 +31,7 @@ def avoid_nodes(ctx: PlanContext, pod: Pod, about: PodContext, effects: Effects)
     """A preference and never a rule, so that a fault which follows the pod everywhere cannot leave it with no node."""
     failures = tuple(
         NodeFailure(node=each.node, role=each.role, reason=each.reason, seconds_ago=max(0, ctx.now - each.at))
-        for each in ctx.record.failed_on
+        for each in (*ctx.record.failed_on, *ctx.newly_failed_on)
     )
     nodes, errors = ctx.chain.avoid_nodes(failures, about)
     effects.hook_failed(*errors)

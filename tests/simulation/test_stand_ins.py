@@ -1,0 +1,133 @@
+"""`node-failover` with pods that never finish terminating."""
+
+import pytest
+
+from kthena import Plugin, hookimpl
+from kthena.api import names
+from kthena.k8s.kinds import POD
+from tests.simulation import cluster
+from tests.simulation.scenarios import condition, images, running, uids, version
+from tests.support.specs import BY_ROLE, plugin, role, rolling, serving, template
+
+FAILOVER = [plugin("node-failover")]
+# The deletion's grace period, and then the plugin's wait.
+WAIT = 30 + 120
+
+
+def strand(simulation, name):
+    """Its node dies, and Kubernetes evicts it."""
+    simulation.stuck.add(uids(simulation)[name])
+    simulation.server.delete(POD, name)
+
+
+def live(simulation):
+    return sorted(name for name, uid in uids(simulation).items() if uid not in simulation.stuck)
+
+
+@pytest.mark.parametrize(
+    ("policy", "stand_in"),
+    [
+        ("RoleRecreate", ["llm-0-a-1-0", "llm-0-a-1-1", "llm-0-b-0-0"]),
+        ("None", ["llm-0-a-1-0", "llm-0-a-1-1", "llm-0-b-0-0"]),
+        ("ServingGroupRecreate", ["llm-1-a-0-0", "llm-1-a-0-1", "llm-1-b-0-0"]),
+    ],
+)
+def test_a_stand_in_takes_another_ordinal_after_the_wait_and_stays_when_the_pod_goes(policy, stand_in):
+    simulation = running(serving(role("a", workers=1), role("b"), recoveryPolicy=policy, plugins=FAILOVER))
+    strand(simulation, "llm-0-a-0-1")
+
+    simulation.run_for(WAIT - 1)
+    assert simulation.status["availableReplicas"] == 0
+    simulation.restart()
+    simulation.run_for(2)
+    assert live(simulation) == stand_in and "llm-0-a-0-1" in simulation.server.pods
+    assert (simulation.status["replicas"], simulation.status["availableReplicas"]) == (1, 1)
+    assert condition(simulation, "Ready")["status"] == "True"
+    before = uids(simulation)
+
+    simulation.server.remove(POD, "llm-0-a-0-1")
+    simulation.settle()
+    assert uids(simulation) == {name: before[name] for name in stand_in} and not simulation.activity()
+
+
+def test_without_the_plugin_or_under_a_pause_the_wait_goes_on():
+    for spec in ({}, {"plugins": FAILOVER, "annotations": {names.PAUSE: "true"}}):
+        simulation = running(serving(**spec))
+        strand(simulation, "llm-0-server-0-0")
+        simulation.run_for(9000)
+        assert live(simulation) == []
+
+
+def test_a_stand_in_for_a_protected_group_keeps_its_revision_and_its_place_in_the_partition():
+    def held(image, partition=1):
+        spec = {"rolloutStrategy": rolling(partition=partition), "recoveryPolicy": "ServingGroupRecreate"}
+        return version(image, replicas=3, plugins=FAILOVER, **spec)
+
+    simulation = running(held("v1"))
+    simulation.server.apply(held("v2"))
+    simulation.settle()
+    strand(simulation, "llm-0-server-0-0")
+    simulation.run_for(WAIT + 1)
+    simulation.server.remove(POD, "llm-0-server-0-0")
+    simulation.restart()
+    simulation.settle()
+    assert images(simulation) == {1: "v2", 2: "v2", 3: "v1"}
+
+    simulation.server.apply(held("v2", partition=0))
+    simulation.settle()
+    assert sorted(images(simulation).values()) == ["v2"] * 3
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"plugins": FAILOVER},
+        {"plugins": FAILOVER, "rolloutStrategy": BY_ROLE},
+        {"plugins": [*FAILOVER, plugin("progressive-rollout")]},
+    ],
+    ids=["groups", "roles", "staged"],
+)
+def test_a_rollout_gets_past_a_pod_that_will_not_stop(spec):
+    simulation = running(version("v1", replicas=2, **spec))
+    simulation.stuck.add(uids(simulation)["llm-1-server-0-0"])
+
+    simulation.server.apply(version("v2", replicas=2, **spec))
+    simulation.settle()
+
+    assert [simulation.server.pods[name]["spec"]["containers"][0]["image"] for name in live(simulation)] == ["v2"] * 2
+    assert (simulation.status["updatedReplicas"], simulation.status["availableReplicas"]) == (2, 2)
+
+
+@pytest.mark.parametrize("edit", [{"replicas": 1}, {"replicas": 2, "annotations": {names.STOP: "true"}}])
+def test_a_unit_that_is_not_wanted_gets_no_stand_in(edit):
+    simulation = running(serving(replicas=2, plugins=FAILOVER))
+    simulation.stuck.add(uids(simulation)["llm-1-server-0-0"])
+    simulation.server.apply(serving(plugins=FAILOVER, **edit))
+    simulation.settle()
+    assert live(simulation) == ([] if "annotations" in edit else ["llm-0-server-0-0"])
+
+    simulation.server.apply(serving(replicas=2, plugins=FAILOVER))
+    simulation.settle()
+    assert live(simulation) == ["llm-0-server-0-0", "llm-2-server-0-0"]
+
+
+def test_a_finalizer_that_holds_every_pod_costs_a_bounded_number_of_stand_ins():
+    simulation = running(serving(plugins=FAILOVER))
+    for _ in range(8):
+        for name in live(simulation):
+            strand(simulation, name)
+        simulation.run_for(WAIT + 1)
+    assert len(simulation.server.pods) == 4
+
+
+@pytest.mark.parametrize(("answer", "said"), [(lambda: {}["gpu"], "KeyError: 'gpu'"), (lambda: 1j, "1j")])
+def test_a_hook_that_fails_is_named_and_the_wait_goes_on(monkeypatch, answer, said):
+    odd = type("Odd", (Plugin,), {"abandon_after": hookimpl(lambda self: answer())})
+    monkeypatch.setattr(cluster, "REGISTRY", cluster.Registry({"odd": odd}))
+    simulation = running(serving(role(pod=template()), plugins=[plugin("odd")]))
+    strand(simulation, "llm-0-server-0-0")
+
+    simulation.run_for(WAIT + 1)
+
+    message = condition(simulation, "Reconciled")["message"]
+    assert "plugin 'odd' failed in abandon_after" in message and said in message and live(simulation) == []
