@@ -23,10 +23,10 @@ def parked_after(ctx: PlanContext, before: Fleet[Group], after: Fleet[Group]) ->
     """
     known = ctx.record.parked
     if before.regular and not after.regular and GROUPS not in known:
-        parked = {GROUPS: _runs(old_revision(ctx, group) for group in before.regular)}
+        parked = {GROUPS: _runs(old_revision(ctx, group) for group in before.by_position)}
         for name in before.regular[0].roles:
             # They come back on the first ordinals, whichever they had.
-            parked |= _of_role(name, dict(enumerate(before.regular)))
+            parked |= _of_role(name, dict(enumerate(before.by_position)))
         return known | parked
     if GROUPS in known and not _is_back(after, known[GROUPS]):
         return known
@@ -45,8 +45,9 @@ def parked_after(ctx: PlanContext, before: Fleet[Group], after: Fleet[Group]) ->
 def _of_role(role: str, groups: Mapping[int, Group]) -> Parked:
     """The first group's replicas stand for all, except in the groups whose protected replicas differ from them."""
     fleets = {number: fleet for number, group in groups.items() if (fleet := group.roles.get(role)) and fleet.regular}
-    runs = {number: _runs(each.revision for each in fleet.regular) for number, fleet in fleets.items()}
-    protected = {n: [each.revision for each in fleet.regular[: fleet.budget.partition]] for n, fleet in fleets.items()}
+    revisions = {number: [each.revision for each in fleet.by_position] for number, fleet in fleets.items()}
+    runs = {number: _runs(own) for number, own in revisions.items()}
+    protected = {number: own[: fleets[number].budget.partition] for number, own in revisions.items()}
     for first in runs:
         exceptions = [number for number in runs if protected[number] != protected[first]]
         return {role: runs[first]} | {f"{role}/{number}": runs[number] for number in exceptions[:_MAX_EXCEPTIONS]}

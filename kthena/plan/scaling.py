@@ -17,7 +17,7 @@ from kthena.state.objects import ObjectView
 def scale_groups(ctx: PlanContext, groups: Fleet[Group], current: str, effects: Effects) -> Proposal[Group]:
     """`current` is the revision that the groups which are behind are on."""
     ordinals, kept = _grow(groups, groups_with_state(ctx, groups), is_parked=GROUPS in ctx.record.parked)
-    wanted = ((ordinal, revision_for_new_group(ctx, groups, ordinal, current)) for ordinal in ordinals)
+    wanted = ((each, revision_for_new_group(ctx, groups, groups.position_at(each), current)) for each in ordinals)
     return Proposal(
         "the number of groups",
         keep=kept,
@@ -103,9 +103,10 @@ def _pinned(ctx: PlanContext, group: Group, replicas: list[Replica], desired: in
 
 def _revision_for_new_replica(ctx: PlanContext, group: Group, role: str, ordinal: int) -> str | None:
     siblings = group.roles[role]
-    if ctx.roles_follow_spec and ordinal >= siblings.budget.partition:
+    position = siblings.position_at(ordinal)
+    if ctx.roles_follow_spec and position >= siblings.budget.partition:
         return ctx.update
-    for revision in parked_replica(ctx, group.ordinal, role, ordinal) if ctx.rules.mixes_revisions else ():
+    for revision in parked_replica(ctx, group.ordinal, role, position) if ctx.rules.mixes_revisions else ():
         if ctx.revisions.can_render(revision, role):
             return revision
     # The outdated siblings' revision if there are any, so that a group does not mix templates; otherwise the group's.

@@ -108,11 +108,19 @@ class Fleet(Generic[U]):
         return [unit for unit in self.units if not (unit.surge or unit.leaving)]
 
     @cached_property
+    def by_position(self) -> list[U]:
+        """The regular units, in the order that the partition goes by."""
+        return sorted(self.regular, key=attrgetter("position"))
+
+    @cached_property
     def protected(self) -> frozenset[int]:
         """The ordinals of the first units. One that is being rebuilt stays among them."""
         partition = self.budget.partition
-        first = sorted(self.regular, key=attrgetter("position"))[:partition] if partition else ()
-        return frozenset(unit.ordinal for unit in first)
+        return frozenset(unit.ordinal for unit in self.by_position[:partition]) if partition else frozenset()
+
+    def position_at(self, ordinal: int) -> int:
+        """That of a new unit. Abandoned units hold ordinals, and no positions."""
+        return ordinal - sum(unit.ordinal < ordinal for unit in self.abandoned)
 
     def free_ordinals(self, start: int = 0) -> Iterator[int]:
         taken = {unit.ordinal for unit in self.with_abandoned}

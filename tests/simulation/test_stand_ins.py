@@ -24,6 +24,10 @@ def live(simulation):
     return sorted(name for name, uid in uids(simulation).items() if uid not in simulation.stuck)
 
 
+def live_images(simulation):
+    return [simulation.server.pods[name]["spec"]["containers"][0]["image"] for name in live(simulation)]
+
+
 @pytest.mark.parametrize(
     ("policy", "stand_in"),
     [
@@ -78,6 +82,31 @@ def test_a_stand_in_for_a_protected_group_keeps_its_revision_and_its_place_in_th
     assert sorted(images(simulation).values()) == ["v2"] * 3
 
 
+@pytest.mark.parametrize("by_role", [False, True], ids=["groups", "roles"])
+@pytest.mark.parametrize("pod_goes", [True, False])
+def test_a_protected_stand_in_comes_back_on_its_revision_after_a_stop(by_role, pod_goes):
+    def held(image, **spec):
+        if by_role:
+            server = role(replicas=3, pod=template(image), partition=1)
+            return serving(server, plugins=FAILOVER, rolloutStrategy=BY_ROLE, **spec)
+        spec |= {"rolloutStrategy": rolling(partition=1), "recoveryPolicy": "ServingGroupRecreate"}
+        return version(image, replicas=3, plugins=FAILOVER, **spec)
+
+    simulation = running(held("v1"))
+    simulation.server.apply(held("v2"))
+    simulation.settle()
+    strand(simulation, "llm-0-server-0-0")
+    simulation.run_for(WAIT + 1)
+    if pod_goes:
+        simulation.server.remove(POD, "llm-0-server-0-0")
+
+    for manifest in (held("v2", annotations={names.STOP: "true"}), held("v2")):
+        simulation.server.apply(manifest)
+        simulation.settle()
+
+    assert live_images(simulation) == ["v1", "v2", "v2"]
+
+
 @pytest.mark.parametrize(
     "spec",
     [
@@ -94,7 +123,7 @@ def test_a_rollout_gets_past_a_pod_that_will_not_stop(spec):
     simulation.server.apply(version("v2", replicas=2, **spec))
     simulation.settle()
 
-    assert [simulation.server.pods[name]["spec"]["containers"][0]["image"] for name in live(simulation)] == ["v2"] * 2
+    assert live_images(simulation) == ["v2"] * 2
     assert (simulation.status["updatedReplicas"], simulation.status["availableReplicas"]) == (2, 2)
 
 
