@@ -31,9 +31,15 @@ def start_stand_ins(ctx: PlanContext, groups: Fleet[Group], effects: Effects) ->
         if group.teardown is None:
             changed = _within(ctx, group, effects)
             groups = replace(groups, units=[changed if each is group else each for each in groups.units])
-        elif _has_room(groups) and (pod := _stuck_pod(ctx, group, group.replicas, effects)):
+        elif _has_room(groups) and (pod := _stuck_pod(ctx, group, _awaited(group), effects)):
             groups = _without_group(ctx, groups, group, pod, effects)
     return groups
+
+
+def _awaited(group: Group) -> list[Replica]:
+    """An update in place needs no name to fall free, so it does not wait for a replica that was abandoned earlier."""
+    is_in_place = any(each.moves_to for each in group.replicas)
+    return [each for each in group.replicas if not (is_in_place and each.record.abandoned)]
 
 
 def _without_group(
@@ -52,6 +58,9 @@ def _without_group(
 
 def _within(ctx: PlanContext, group: Group, effects: Effects) -> Group:
     for replica in [each for each in group.replicas if not (each.ready or each.record.abandoned)]:
+        if ctx.recovery.policy == "ServingGroupRecreate" and replica.teardown is None:
+            # Recovery has yet to see the loss, as after a pause or a restart, and will stop the whole group.
+            continue
         fleet = group.roles[replica.role]
         if not (_has_room(fleet) and (pod := _stuck_pod(ctx, group, [replica], effects))):
             continue

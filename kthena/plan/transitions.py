@@ -122,9 +122,10 @@ def finish_in_place(ctx: PlanContext, group: Group, effects: Effects) -> Group:
         # A replacement would come back on the update revision, which a rollback is leaving.
         why = Teardown.UPDATE if target == ctx.update else Teardown.REMOVE
         observed = observed._replace(record=after(observed.record, Trigger.STOP, why=why))
-    elif all(each.id in patched or not (each.pods or each.moves_to) for each in group.replicas):
+    elif all(x.id in patched or x.record.abandoned or not (x.pods or x.moves_to) for x in group.replicas):
         record = after(observed.record, Trigger.PATCHED)._replace(revision=target, replicas=())
-        observed = observed._replace(record=record).with_replicas(patched)
+        abandoned = {each.id: each.record for each in group.replicas if each.record.abandoned}
+        observed = observed._replace(record=record).with_replicas(patched | abandoned)
     return group if observed.record == group.observed.record else assess_group(ctx, observed)
 
 

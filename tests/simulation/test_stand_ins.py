@@ -54,6 +54,30 @@ def test_a_stand_in_takes_another_ordinal_after_the_wait_and_stays_when_the_pod_
     assert uids(simulation) == {name: before[name] for name in stand_in} and not simulation.activity()
 
 
+def test_a_group_that_falls_together_does_so_when_the_loss_is_first_seen_after_the_wait():
+    simulation = running(serving(role("a"), role("b"), recoveryPolicy="ServingGroupRecreate", plugins=FAILOVER))
+    strand(simulation, "llm-0-a-0-0")
+    simulation.server.now += WAIT + 1
+    simulation.run()
+    assert live(simulation) == ["llm-1-a-0-0", "llm-1-b-0-0"]
+
+
+def test_a_group_with_an_abandoned_replica_keeps_its_pods_through_an_update_in_place():
+    def model(image):
+        return serving(role("a", pod=template(image)), role("b"), plugins=[*FAILOVER, plugin("in-place-update")])
+
+    simulation = running(model("v1"))
+    strand(simulation, "llm-0-a-0-0")
+    simulation.run_for(WAIT + 1)
+    before = uids(simulation)
+
+    simulation.server.apply(model("v2"))
+    simulation.settle()
+
+    assert (uids(simulation), live_images(simulation)) == (before, ["v2", "app:v1"])
+    assert (simulation.status["updatedReplicas"], simulation.status["availableReplicas"]) == (1, 1)
+
+
 def test_without_the_plugin_or_under_a_pause_the_wait_goes_on():
     for spec in ({}, {"plugins": FAILOVER, "annotations": {names.PAUSE: "true"}}):
         simulation = running(serving(**spec))
