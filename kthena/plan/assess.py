@@ -17,6 +17,7 @@ from kthena.plan.role_counts import find_totals, with_shares
 from kthena.plan.rollout.by_group import ByGroup
 from kthena.plan.rollout.by_role import ByRole
 from kthena.plan.rollout.strategy import Strategy
+from kthena.plan.stand_ins import with_stand_ins_recognised
 from kthena.plan.transitions import withdraw_untouched
 from kthena.plan.units import Fleet, Group, U
 from kthena.plan.update_revision import find_target
@@ -128,6 +129,8 @@ def _assess_groups(ctx: PlanContext, strategy: Strategy) -> Fleet[Group]:
     units = list(ctx.cache.per_group("assess", ctx.inputs, inputs(), work, timeless=True).values())
     desired = ctx.spec.replicas if ctx.valid else sum(not (each.leaving or each.surge) for each in units)
     budget = strategy.group_budget(ctx.spec, 0 if ctx.stopped else desired)
+    if ctx.valid and not ctx.record.update:
+        units = with_stand_ins_recognised(ctx, Fleet(units, budget))
     if abandoned := [each for each in units if each.observed.record.abandoned]:
         units = [each for each in units if not each.observed.record.abandoned]
     groups = with_shares(ctx, Fleet(units, budget, abandoned=abandoned))

@@ -4,7 +4,7 @@ The stuck pod is never force-deleted, since its processes may still run. Its uni
 the record until the pod is gone.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from math import ceil
 
@@ -40,6 +40,35 @@ def _awaited(group: Group) -> list[Replica]:
     """An update in place needs no name to fall free, so it does not wait for a replica that was abandoned earlier."""
     is_in_place = any(each.moves_to for each in group.replicas)
     return [each for each in group.replicas if not (is_in_place and each.record.abandoned)]
+
+
+def with_stand_ins_recognised(ctx: PlanContext, groups: Fleet[Group]) -> list[Group]:
+    """With the record lost, a unit too many beside one that is stuck must not be taken for the excess."""
+    if not ctx.chain.implementing("abandon_after"):
+        return list(groups.units)
+    of_groups = _probable(ctx, groups, lambda each: each.pods, lambda each: each.observed.record)
+    units = []
+    for group in groups.units:
+        observed = group.observed._replace(record=of_groups.get(group, group.observed.record))
+        for fleet in group.roles.values():
+            of_role = _probable(ctx, fleet, lambda each: each.pods.values(), lambda each: each.record)
+            observed = observed.with_replicas({each.id: record for each, record in of_role.items()})
+        units.append(group if observed.record == group.observed.record else assess_group(ctx, observed))
+    return units
+
+
+def _probable(
+    ctx: PlanContext, fleet: Fleet[U], pods: Callable[[U], Iterable[PodView]], record: Callable[[U], R]
+) -> dict[U, R]:
+    """The records that the abandoned units and their stand-ins had."""
+    stuck = [unit for unit in fleet.units if all(pod.deadline and pod.deadline < ctx.now for pod in pods(unit))]
+    stuck = stuck[: max(0, len(fleet.units) - fleet.budget.desired)]
+    found = {unit: _abandoned(record(unit)) for unit in stuck}
+    for unit in (each for each in stuck if each.ordinal in fleet.protected):
+        alike = (each for each in reversed(fleet.units) if each not in found and each.revision == unit.revision)
+        if stand_in := next(alike, None):
+            found[stand_in] = _in_place_of(fleet, unit, record(stand_in))
+    return found
 
 
 def _without_group(

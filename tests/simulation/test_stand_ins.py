@@ -4,7 +4,7 @@ import pytest
 
 from kthena import Plugin, hookimpl
 from kthena.api import names
-from kthena.k8s.kinds import POD
+from kthena.k8s.kinds import CONFIG_MAP, POD
 from tests.simulation import cluster
 from tests.simulation.scenarios import condition, images, running, uids, version
 from tests.support.specs import BY_ROLE, plugin, role, rolling, serving, template
@@ -129,6 +129,28 @@ def test_a_protected_stand_in_comes_back_on_its_revision_after_a_stop(by_role, p
         simulation.settle()
 
     assert live_images(simulation) == ["v1", "v2", "v2"]
+
+
+@pytest.mark.parametrize("by_role", [False, True], ids=["groups", "roles"])
+@pytest.mark.parametrize("budget", [{"partition": 1}, {"partition": 1, "maxSurge": 1, "maxUnavailable": 0}])
+def test_a_lost_record_does_not_cost_the_stand_in(by_role, budget):
+    def model(image):
+        if by_role:
+            return serving(role(replicas=2, pod=template(image), **budget), plugins=FAILOVER, rolloutStrategy=BY_ROLE)
+        spec = {"rolloutStrategy": rolling(**budget), "recoveryPolicy": "ServingGroupRecreate"}
+        return version(image, replicas=2, plugins=FAILOVER, **spec)
+
+    simulation = running(model("v1"))
+    simulation.server.apply(model("v2"))
+    simulation.settle()
+    strand(simulation, "llm-0-server-0-0")
+    simulation.run_for(WAIT + 1)
+    before = uids(simulation)
+
+    simulation.server.remove(CONFIG_MAP, names.record_name("llm"))
+    simulation.settle()
+
+    assert uids(simulation) == before
 
 
 @pytest.mark.parametrize(
