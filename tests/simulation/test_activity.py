@@ -68,6 +68,33 @@ def test_a_slow_change_that_keeps_getting_further_is_never_stalled_and_a_quick_o
     assert records and not any(each.last_progress for each in records)
 
 
+@pytest.mark.parametrize("by_role", [False, True], ids=["groups", "roles"])
+def test_the_last_replacement_is_progress_though_the_surge_goes_with_it(by_role):
+    def surging(image):
+        budget = {"maxSurge": 1, "maxUnavailable": 0}
+        if by_role:
+            return serving(role(replicas=2, pod=template(image), **budget), rolloutStrategy=BY_ROLE)
+        return version(image, replicas=2, rolloutStrategy=rolling(**budget))
+
+    simulation = running(surging("v1"))
+    simulation.server.apply(surging("v2"))
+    while simulation.quiesce() or simulation.activity():
+        simulation.server.now += 700
+        simulation.quiesce()
+        assert "Stalled" not in simulation.activity()
+        simulation.run_nodes()
+
+
+def test_scale_downs_whose_drains_overlap_for_longer_than_the_deadline_are_not_stalled():
+    def routed(replicas):
+        spec = {"plugins": [plugin("routed", drainSeconds=20)], "annotations": {names.PROGRESS_DEADLINE: "60"}}
+        return version("v1", replicas=replicas, **spec)
+
+    simulation = running(routed(9))
+    for replicas in range(8, 0, -1):
+        assert apply(simulation, routed(replicas), 15) == {"Reconciling": "ScalingDown"}
+
+
 def test_neither_a_crash_loop_nor_an_autoscaler_resets_the_clock():
     simulation = running(version("v1", replicas=3))
     apply(simulation, version("bad", replicas=3))

@@ -50,6 +50,8 @@ def check_deadline(
     if last is not None and last.counts != counts:
         # The clock runs on and removals no longer count, or a busy autoscaler would hide a stuck rollout.
         last = last._replace(counts=counts, best=(score[0], 0))
+        if _only_shrinks(groups, conditions, effects, has_work=has_work):
+            last = last._replace(at=ceil(ctx.now))
     if last is None or (score > last.best and not effects.waits_until(last.at + interval)):
         last = LastProgress(ceil(ctx.now), goal, counts, score, last.unknown if last else b"")
     drain = max((each.seconds + each.hook_seconds for each in effects.draining), default=0)
@@ -76,6 +78,12 @@ def _is_timed(
     return is_hindered or any(unit_waits(ctx, groups, counted=not isinstance(course.strategy, Steered))) or any(waits)
 
 
+def _only_shrinks(groups: Fleet[Group], conditions: Sequence[Condition], effects: Effects, *, has_work: bool) -> bool:
+    """Nothing is awaited but the end of units that were scaled away. One that is overdue would be a trouble."""
+    is_up = len(groups.staying) >= groups.budget.desired and all(each.available for each in groups.staying)
+    return is_up and not (effects.troubles or any(other_waits(effects.holds, conditions, has_work=has_work)))
+
+
 def _if_true(ctx: PlanContext, *types: str) -> dict[str, str]:
     shown = (find_condition(ctx.snapshot.serving, each) or {} for each in types)
     return next((each for each in shown if each.get("status") == "True"), {})
@@ -83,6 +91,14 @@ def _if_true(ctx: PlanContext, *types: str) -> dict[str, str]:
 
 def _score(groups: Fleet[Group]) -> tuple[int, int]:
     """Higher is nearer the goal. Only a new best is progress, so a pod that comes and goes makes none."""
-    protected = groups.protected
-    done = sum(len(each.available_roles) if each.ordinal in protected else each.up_to_date for each in groups.units)
+    done = sum(_done(each, protected=each.ordinal in groups.protected) for each in groups.units)
     return done, -sum(len(each.replicas) for each in groups.units)
+
+
+def _done(group: Group, *, protected: bool) -> int:
+    """A surge replica counts half, since it goes in the very plan that sees the last replacement available."""
+    done = len(group.available_roles) if protected else group.up_to_date
+    if group.surge:
+        return done
+    surge = sum(each.surge and each.available and not each.outdated for each in group.replicas) if group.surplus else 0
+    return 2 * done - surge
