@@ -3,7 +3,7 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from kthena import NodeFailure, Plugin, hookimpl
+from kthena import NodeFailure, Plugin, PodContext, hookimpl
 
 _WEEK = 7 * 24 * 3600
 
@@ -19,7 +19,10 @@ class NodeFailover(Plugin):
     """How long a pod may outlast its deletion deadline before a stand-in takes its unit's place."""
 
     @hookimpl
-    def avoid_nodes(self, failures: Sequence[NodeFailure]) -> list[str]:
+    def avoid_nodes(self, failures: Sequence[NodeFailure], ctx: PodContext) -> list[str]:
+        # To Kueue, a pod with another affinity has another shape, and so no place in the Workload that it returns to.
+        if "kueue" in ctx.plugins and ctx.model_serving.spec.recovery_policy != "ServingGroupRecreate":
+            return []
         recent = [each for each in failures if each.seconds_ago < self.avoid_seconds]
         counts = Counter(each.node for each in recent)
         # A node that does not let a pod go has said enough.

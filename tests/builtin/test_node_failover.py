@@ -1,5 +1,7 @@
 """`node-failover` with the real scheduler. tests/simulation/test_stand_ins.py has the stand-ins' other cases."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from kthena import NodeFailure
@@ -73,7 +75,7 @@ def test_a_pod_stuck_on_a_dead_node_gets_a_stand_in_elsewhere_and_is_never_force
 def test_a_failure_counts_for_a_time_and_a_stuck_pod_counts_at_once():
     def avoided(*failures):
         made = [NodeFailure(node=node, role="a", reason=why, seconds_ago=age) for node, why, age in failures]
-        return NodeFailover().avoid_nodes(made)
+        return NodeFailover().avoid_nodes(made, SimpleNamespace(plugins={}))
 
     assert avoided(("x", "Evicted", 3599), ("y", "OOMKilled", 9), ("x", "OOMKilled", 0)) == ["x"]
     assert avoided(("x", "Evicted", 3600), ("x", "OOMKilled", 0)) == []

@@ -186,6 +186,22 @@ def test_a_unit_that_is_not_wanted_gets_no_stand_in(edit):
     assert live(simulation) == ["llm-0-server-0-0", "llm-2-server-0-0"]
 
 
+@pytest.mark.parametrize(("policy", "avoids"), [("RoleRecreate", False), ("ServingGroupRecreate", True)])
+def test_a_pod_that_returns_to_its_kueue_workload_keeps_its_affinity(policy, avoids):
+    chain, name = [plugin("node-failover", avoidAfterFailures=1), plugin("kueue", queue="q")], "llm-0-a-0-0"
+    simulation = running(
+        serving(role("a"), role("b"), plugins=chain, recoveryPolicy=policy, schedulerName="default-scheduler")
+    )
+    pod = simulation.server.pods[name]
+    simulation.server.put(POD, pod | {"spec": pod["spec"] | {"nodeName": "gpu-node-0"}})
+
+    simulation.server.report(name, "crashed")
+    simulation.run()
+
+    assert uids(simulation)[name] != pod["metadata"]["uid"]
+    assert ("affinity" in simulation.server.pods[name]["spec"]) == avoids
+
+
 def test_a_finalizer_that_holds_every_pod_costs_a_bounded_number_of_stand_ins():
     simulation = running(serving(plugins=FAILOVER))
     for _ in range(8):
