@@ -202,7 +202,7 @@ class Client:
                     method,
                     URL(access.server + path + _query(*(params or {}).items()), encoded=True),
                     data=data,
-                    headers=headers,
+                    headers=[*headers.items(), *access.impersonation],
                     timeout=timeout,
                     ssl=access.tls,
                     server_hostname=access.server_name,

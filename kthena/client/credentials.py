@@ -5,26 +5,25 @@ import base64
 import copy
 import os
 import ssl
+import tempfile
 import time
 import urllib.request
 from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import ip_address, ip_network
 from pathlib import Path
-from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
-from kthena.k8s.times import parse_time
+import orjson
+
+from kthena.client.exec_plugin import Identity, run_plugin
+from kthena.client.kubeconfig import AuthProvider, Cluster, CredentialsError, Selection, User, search_paths, select
+
+__all__ = ["Access", "Credentials", "CredentialsError"]
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 # Token files rotate without notice. client-go reads them again as often.
 _REREAD_SECONDS = 60
-_EXEC_TIMEOUT_SECONDS = 60
-_EXPIRY_MARGIN_SECONDS = 10
-
-
-class CredentialsError(Exception):
-    """The configuration cannot be read, or its exec plugin failed."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,8 @@ class Access:
     namespace: str
     tls: ssl.SSLContext
     authorization: str | None
+    impersonation: tuple[tuple[str, str], ...]
+    """Headers, of which several may have one name."""
     server_name: str | None
     proxy: str | None
     renew_at: float
@@ -43,6 +44,7 @@ class Credentials:
 
     def __init__(self, kubeconfig: str | None = None, context: str | None = None, server: str | None = None) -> None:
         self._kubeconfig, self._context, self._server = kubeconfig, context, server
+        self._selection: Selection | None = None
         self._access: Access | None = None
         self._lock = asyncio.Lock()
         self._tls: tuple[object, ssl.SSLContext] | None = None
@@ -59,103 +61,169 @@ class Credentials:
             return access
         async with self._lock:
             if self._access is None or self._access is access:
-                self._access = await self._load()
+                try:
+                    self._access = await self._load()
+                except (OSError, ValueError) as error:
+                    context = self._selection and self._selection.context
+                    what = f"context {context!r}" if context else "the credentials"
+                    raise CredentialsError(f"cannot use {what}: {error}") from error
             return self._access
 
     async def _load(self) -> Access:
-        from kubernetes.aio.client import Configuration
+        selection = self._selection = self._select_again(self._selection) if self._selection else self._select()
+        cluster, user, server = selection.cluster, selection.user, _address(selection.cluster.server)
+        is_tls, proxy = server.startswith("https:"), cluster.proxy_url or _proxy_from_environment(server)
+        if proxy and urlsplit(proxy).scheme not in ("http", "https"):
+            raise ValueError("only http:// and https:// proxies are supported; for SOCKS, go through `kubectl proxy`")
+        authority = _contents(cluster.certificate_authority, cluster.certificate_authority_data) if is_tls else b""
+        if authority and cluster.insecure_skip_tls_verify:
+            raise ValueError("it has both a certificate authority and insecure-skip-tls-verify")
+        # Credentials never cross a network in plain text.
+        may_identify = is_tls or (_is_loopback(server) and not proxy)
+        identity = await _identity(user if may_identify else User(), cluster, authority)
+        impersonation = _impersonation(user)
+        if not all(map(str.isprintable, [identity.authorization or "", *(value for _, value in impersonation)])):
+            raise ValueError("its token or an `as` field holds a line break or another control character")
+        return Access(
+            server=server,
+            namespace=selection.namespace,
+            tls=self._tls_context(authority, identity, verify=not cluster.insecure_skip_tls_verify),
+            authorization=identity.authorization,
+            impersonation=impersonation,
+            server_name=cluster.tls_server_name if is_tls and cluster.tls_server_name else None,
+            proxy=proxy,
+            renew_at=identity.renew_at,
+        )
 
-        config: Any = Configuration()
-        config.proxy = None
-        paths = self._kubeconfig or os.environ.get("KUBECONFIG") or str(Path.home() / ".kube" / "config")
-        found = _any_exists(paths)
-        if not found and (self._kubeconfig or "KUBERNETES_SERVICE_HOST" not in os.environ):
-            raise CredentialsError(f"no kubeconfig at {paths}; pass --kubeconfig, or start one with `kthena sandbox`")
-        try:
-            namespace, renew_at = await self._from_kubeconfig(paths, config) if found else _from_service_account(config)
-            tls = self._tls_context(config)
-        except CredentialsError:
-            raise
-        except Exception as error:
-            # A parser's message may quote the file, and with it a token.
-            detail = "it is not valid YAML" if hasattr(error, "problem_mark") else error
-            raise CredentialsError(f"cannot use {paths if found else 'the service account'}: {detail}") from error
-        token = config.api_key.get("BearerToken")
-        server = (self._server or config.host).rstrip("/")
-        proxy = config.proxy or _proxy_from_environment(server)
-        return Access(server, namespace, tls, token and token.strip(), config.tls_server_name, proxy, renew_at)
+    def _select(self) -> Selection:
+        paths = search_paths(self._kubeconfig)
+        found = any(map(os.path.exists, paths))
+        if found or not self._kubeconfig:
+            # In a pod, another server alone is no reason to leave the service account.
+            in_pod = bool(os.environ.get("KUBERNETES_SERVICE_HOST")) and (SERVICE_ACCOUNT / "token").is_file()
+            selection = select(paths, self._context, self._server)
+            if selection and (selection.context or not in_pod):
+                return selection
+            if in_pod:
+                return _service_account(self._server)
+        listed = os.pathsep.join(paths)
+        if found:
+            raise CredentialsError(f"no current-context is set in {listed}; pass --context")
+        raise CredentialsError(f"no kubeconfig at {listed}; pass --kubeconfig, or start one with `kthena sandbox`")
 
-    async def _from_kubeconfig(self, paths: str, config: Any) -> tuple[str, float]:
-        from kubernetes.aio.config import kube_config
+    def _select_again(self, first: Selection) -> Selection:
+        """Takes up rotated credentials. `kubectl config use-context` must not move a running process elsewhere."""
+        with suppress(CredentialsError):
+            now = select(search_paths(self._kubeconfig), first.context, self._server) if first.context else None
+            if now and now.cluster.server == first.cluster.server:
+                return now
+        return first
 
-        library: Any = kube_config
-        loader = library.KubeConfigLoader(library.KubeConfigMerger(paths).config, self._context, config_base_path=None)
-        renew_at = time.time() + _REREAD_SECONDS
-        # The library only logs a failing exec plugin and goes on without credentials, so that step is taken here.
-        if loader._user is not None and "exec" in loader._user:
-            renew_at = await _run_exec_plugin(loader._user, library)
-        await loader.load_and_set(config)
-        return loader.current_context["context"].get("namespace") or "default", renew_at
-
-    def _tls_context(self, config: Any) -> ssl.SSLContext:
+    def _tls_context(self, authority: bytes, identity: Identity, *, verify: bool) -> ssl.SSLContext:
         # A new context means new connections, so keep the old one while the files say the same.
-        files = (config.ssl_ca_cert, config.cert_file, config.key_file)
-        contents = (config.verify_ssl, *(path and Path(path).read_bytes() for path in files))
+        contents = (verify, authority, identity.certificate, identity.key)
         if self._tls is None or self._tls[0] != contents:
-            context = ssl.create_default_context(cafile=config.ssl_ca_cert)
+            context = ssl.create_default_context(cadata=authority.decode("ascii", "ignore") or None)
             # Python 3.13 asks more of a certificate than many clusters' authorities give, or kubectl asks.
             context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-            if not config.verify_ssl:
+            # Go also trusts an intermediate authority without its root.
+            context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+            if not verify:
                 context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-            if config.cert_file:
-                context.load_cert_chain(config.cert_file, config.key_file)
+            if identity.certificate:
+                _load_certificate(context, identity)
             self._tls = contents, context
         return self._tls[1]
+
+
+def _service_account(server: str | None) -> Selection:
+    host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ.get("KUBERNETES_SERVICE_PORT") or "443"
+    server = server or (f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}")
+    cluster = Cluster.model_construct(server=server, certificate_authority=str(SERVICE_ACCOUNT / "ca.crt"))
+    user = User.model_construct(token_file=str(SERVICE_ACCOUNT / "token"))
+    return Selection("", cluster, user, (SERVICE_ACCOUNT / "namespace").read_text().strip())
+
+
+def _address(server: str) -> str:
+    """A path is kept, as the prefix of every request's."""
+    url = urlsplit(server if "://" in server else f"http://{server}")
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+        raise ValueError("the server must be an http:// or https:// address")
+    return f"{url.scheme}://{url.netloc}{url.path.rstrip('/')}"
+
+
+def _is_loopback(server: str) -> bool:
+    host = urlsplit(server).hostname or ""
+    with suppress(ValueError):
+        return ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def _contents(path: str, data: bytes) -> bytes:
+    return Path(path).read_bytes() if path else data
+
+
+async def _identity(user: User, cluster: Cluster, authority: bytes) -> Identity:
+    certificate = _contents(user.client_certificate, user.client_certificate_data)
+    key = certificate and _contents(user.client_key, user.client_key_data)
+    authorization = _authorization(user)
+    if user.exec and not (authorization or certificate):
+        return await run_plugin(user.exec, cluster, authority)
+    return Identity(authorization, certificate, key, time.time() + _REREAD_SECONDS)
+
+
+def _authorization(user: User) -> str | None:
+    if user.username:
+        return "Basic " + base64.b64encode(f"{user.username}:{user.password}".encode()).decode()
+    token = user.token.strip()
+    if user.token_file:
+        # The file wins, while it can be read.
+        with suppress(*([OSError] if token else [])):
+            token = Path(user.token_file).read_text().strip() or token
+        if not token:
+            raise ValueError(f"{user.token_file} is empty")
+    if user.auth_provider and not token:
+        token = _id_token(user.auth_provider)
+    return f"Bearer {token}" if token else None
+
+
+def _id_token(provider: AuthProvider) -> str:
+    """Refreshing it is left to kubectl: a refresh token may work only once, and we never write a kubeconfig."""
+    if provider.name != "oidc":
+        raise ValueError(f"the auth-provider {provider.name!r} is not supported; use an exec plugin")
+    token = provider.config.get("id-token", "")
+    with suppress(ValueError, LookupError, TypeError):
+        if orjson.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))["exp"] > time.time():
+            return token
+    raise ValueError("its oidc id-token is missing or has expired; run kubectl to renew it, or use an exec plugin")
+
+
+def _impersonation(user: User) -> tuple[tuple[str, str], ...]:
+    headers = [("User", user.as_user), ("Uid", user.as_uid)]
+    headers = [(name, value) for name, value in headers if value] + [("Group", each) for each in user.as_groups]
+    headers += [(f"Extra-{quote(key, safe='')}", each) for key, values in user.as_user_extra.items() for each in values]
+    return tuple((f"Impersonate-{name}", value) for name, value in headers)
+
+
+def _load_certificate(context: ssl.SSLContext, identity: Identity) -> None:
+    # Python's ssl module loads keys from files alone. The folder is private to this user.
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "client.pem")).write_bytes(identity.certificate + b"\n" + identity.key)
+        try:
+            # With no password at all, OpenSSL would prompt for an encrypted key's.
+            context.load_cert_chain(path, password="")
+        except ssl.SSLError:
+            raise ValueError("the client certificate and key must be a pair, in PEM and not encrypted") from None
 
 
 def _proxy_from_environment(server: str) -> str | None:
     """As Go chooses it: never for loopback, and `NO_PROXY` may hold ranges, as it does for a cluster's Services."""
     url, proxies = urlsplit(server), urllib.request.getproxies_environment()
-    if url.hostname == "localhost" or urllib.request.proxy_bypass_environment(url.netloc, proxies):  # type: ignore[attr-defined]
+    if _is_loopback(server) or urllib.request.proxy_bypass_environment(url.netloc, proxies):  # type: ignore[attr-defined]
         return None
-    for exempt in ("127.0.0.0/8", "::1", *proxies.get("no", "").split(",")):
+    for exempt in proxies.get("no", "").split(","):
         with suppress(ValueError):
             if ip_address(url.hostname or "") in ip_network(exempt.strip(), strict=False):
                 return None
     proxy = proxies.get(url.scheme)
     return proxy and (proxy if "://" in proxy else f"http://{proxy}")
-
-
-def _any_exists(paths: str) -> bool:
-    return any(Path(path).expanduser().is_file() for path in paths.split(os.pathsep) if path)
-
-
-def _from_service_account(config: Any) -> tuple[str, float]:
-    from kubernetes.aio.config import incluster_config
-
-    library: Any = incluster_config
-    library.InClusterConfigLoader(str(SERVICE_ACCOUNT / "token"), str(SERVICE_ACCOUNT / "ca.crt"), False).load_and_set(
-        config
-    )
-    return (SERVICE_ACCOUNT / "namespace").read_text().strip(), time.time() + _REREAD_SECONDS
-
-
-async def _run_exec_plugin(user: Any, library: Any) -> float:
-    """Puts the plugin's answer in the place of the `exec` section, and gives the time to ask again."""
-    command = user["exec"]["command"]
-    try:
-        status = await asyncio.wait_for(library.ExecProvider(user["exec"]).run(), _EXEC_TIMEOUT_SECONDS)
-    except Exception as error:
-        raise CredentialsError(f"the credential plugin {command!r} failed: {str(error) or 'it timed out'}") from error
-    answer = {"token": status["token"]} if status.get("token") else {}
-    for theirs, ours in (("clientCertificateData", "client-certificate-data"), ("clientKeyData", "client-key-data")):
-        if status.get(theirs):
-            answer[ours] = base64.b64encode(status[theirs].encode()).decode()
-    if not answer:
-        raise CredentialsError(f"the credential plugin {command!r} gave neither a token nor a certificate")
-    del user.value["exec"]
-    user.value.update(answer)
-    expiry = parse_time(status.get("expirationTimestamp"))
-    if expiry is None:
-        return float("inf")
-    return expiry - min(_EXPIRY_MARGIN_SECONDS, max(0.0, expiry - time.time()) / 2)

@@ -14,10 +14,9 @@ from kthena.client.client import ApiError, Client
 from kthena.client.credentials import Credentials, CredentialsError
 from kthena.controller.certificates import generate
 from kthena.sandbox.control_plane import ADMIN, CONTROLLER_USER
+from tests.support.kubeconfigs import REVIEW
 from tests.support.proxy import Proxy, Tunnel
 from tests.support.site import kthena
-
-REVIEW = {"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}
 
 
 async def who_am_i(client):
@@ -52,7 +51,8 @@ def exec_plugin(tmp_path):
     """It prints the file `answer`, and fails when there is none."""
     script = "import sys; print(open(sys.argv[1]).read())"
     arguments = ["-c", script, str(tmp_path / "answer")]
-    return {"exec": {"apiVersion": "client.authentication.k8s.io/v1", "command": sys.executable, "args": arguments}}
+    protocol = {"apiVersion": "client.authentication.k8s.io/v1", "interactiveMode": "Never"}
+    return {"exec": protocol | {"command": sys.executable, "args": arguments}}
 
 
 def answer(tmp_path, **status):
@@ -86,10 +86,11 @@ def test_an_exec_plugin_is_run_again_only_when_its_token_has_expired(sandbox, tm
     assert kubeconfig.read_text() == written
 
 
-def test_a_failing_exec_plugin_is_an_error_and_never_an_anonymous_request(sandbox, tmp_path):
+def test_a_failing_exec_plugin_is_an_error_and_never_an_anonymous_request(sandbox, tmp_path, capfd):
     kubeconfig = edited(sandbox, tmp_path, exec_plugin(tmp_path))
-    with pytest.raises(CredentialsError, match=r"(?s)the credential plugin .* failed: .*No such file"):
+    with pytest.raises(CredentialsError, match=r"the credential plugin .* failed with exit code 1"):
         users(kubeconfig)
+    assert "No such file" in capfd.readouterr().err
 
     answer(tmp_path, token=sandbox.plane.tokens[ADMIN], expirationTimestamp="2000-01-01T00:00:00Z")
     with pytest.raises(ApiError, match="the credential plugin"):
