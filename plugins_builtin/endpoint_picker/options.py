@@ -79,6 +79,8 @@ class PickerSettings(ConfigModel):
     """Accounts, as `namespace/name` with `*` for any text, that a ModelServing may have the plugin's Roles bound to."""
     copy_account_annotations: bool = False
     """Copies the annotations of the model pods' account, such as a cloud identity, to the picker's."""
+    cluster_assigns_users: bool = False
+    """Names no user in the picker's pod, for a cluster that gives each pod one, as OpenShift does."""
 
     def allows(self, ctx: Context, account: str) -> bool:
         return any(fnmatchcase(f"{ctx.model_serving.namespace}/{account}", each) for each in self.existing_accounts)

@@ -23,7 +23,7 @@ from plugins_builtin.endpoint_picker.health import PICKER_READY, picker_conditio
 from plugins_builtin.endpoint_picker.istio import DESTINATION_RULE
 from plugins_builtin.endpoint_picker.model_ports import ModelPorts
 from plugins_builtin.endpoint_picker.old_sidecars import OldSidecars
-from plugins_builtin.endpoint_picker.options import Options, PickerSettings, Sidecar
+from plugins_builtin.endpoint_picker.options import Options, PickerSettings, Sidecar, options_in
 from plugins_builtin.endpoint_picker.pod import pod_spec, ports
 from plugins_builtin.endpoint_picker.pools import (
     ALPHA_POOL,
@@ -45,7 +45,7 @@ from plugins_builtin.endpoint_picker.workload import (
     is_available,
     service_name,
 )
-from plugins_builtin.routing.backends import at_revision, live_revisions, scope_problems, selector, serving_groups
+from plugins_builtin.routing.backends import live_revisions, scope_problems, selector, serving_groups
 from plugins_builtin.routing.conditions import missing_crd, not_ready, ready, stopped, worst
 from plugins_builtin.routing.objects import Object, app_labels, has_component
 
@@ -119,8 +119,10 @@ class EndpointPicker(Options):
 
     @hookimpl
     def serving_companions(self, ctx: ServingContext) -> Iterator[Object]:
-        workloads, sidecars, old = self._workloads(ctx), _sidecars(ctx), OldSidecars(ctx)
-        if self.pool_ref is None:
+        # Once this entry is removed or edited, it is asked only for the sake of the pods that it shaped.
+        is_live = options_in(ctx) is self
+        workloads, sidecars, old = self._workloads(ctx) if is_live else [], _sidecars(ctx), OldSidecars(ctx)
+        if is_live and self.pool_ref is None:
             yield from rbac.picker_access(self, ctx, [each.lease_name for each in workloads if each.needs_lease])
         if sidecars:
             yield from rbac.sidecar_access(self, ctx, sorted({account for _, account in sidecars}))
@@ -288,5 +290,4 @@ def _routed_names(ctx: ServingContext) -> set[str]:
 
 def _sidecars(ctx: ServingContext) -> list[tuple[Sidecar, str]]:
     """Those of the live spec and of every revision that still has pods, each with its account."""
-    revisions = (None, *live_revisions(ctx))
-    return [each for revision in revisions for each in model_pods.sidecars_in(at_revision(ctx, revision))]
+    return [each for own in (ctx, *ctx.revisions.values()) for each in model_pods.sidecars_in(own)]

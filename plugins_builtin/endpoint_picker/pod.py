@@ -51,7 +51,7 @@ def pod_spec(options: Options, secrets: Sequence[str], *, first_defaults: bool =
     if first_defaults:
         default["terminationGracePeriodSeconds"] = 30
     if has_tokenizer(options):
-        _add_tokenizer(default, options.model, secrets, _TOKENIZER_FILES + (() if first_defaults else _FURTHER_FILES))
+        _add_tokenizer(default, options, secrets, _TOKENIZER_FILES + (() if first_defaults else _FURTHER_FILES))
     written = options.template.pod_spec()
     written.pop("serviceAccount", None)
     # A template written for KServe has the tokenizer among the ordinary containers.
@@ -106,7 +106,7 @@ def _main(numbers: dict[str, int], first_defaults: bool) -> Object:
     }
 
 
-def _add_tokenizer(spec: Object, model: str | None, secrets: Sequence[str], names: Sequence[str]) -> None:
+def _add_tokenizer(spec: Object, options: Options, secrets: Sequence[str], names: Sequence[str]) -> None:
     health = {"httpGet": {"path": "/healthz", "port": _TOKENIZER_PORT}}
     socket = {"name": "tokenizer-uds", "mountPath": dirname(TOKENIZER_SOCKET)}
     scratch = {"name": "tokenizer-tmp", "mountPath": "/tmp"}
@@ -125,7 +125,7 @@ def _add_tokenizer(spec: Object, model: str | None, secrets: Sequence[str], name
     spec["containers"][0]["volumeMounts"] = [socket]
     spec["volumes"] = [{"name": mount["name"], "emptyDir": {}} for mount in mounts]
     spec["initContainers"] = [tokenizer]
-    if model is None:
+    if (model := options.model) is None:
         return
     files: Object = {"name": _MODEL_VOLUME, "mountPath": f"{_MODELS}/{TOKENIZER_MODEL}", "readOnly": True}
     mounts.append(files)
@@ -136,6 +136,8 @@ def _add_tokenizer(spec: Object, model: str | None, secrets: Sequence[str], name
         spec["volumes"].append({"name": _MODEL_VOLUME, "persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
         return
     fetcher = _copier(place, names) if scheme == "oci" else _downloader(model, secrets, names)
+    if scheme == "oci" and not options.settings.cluster_assigns_users:
+        fetcher["securityContext"]["runAsUser"] = _NOBODY
     fetcher["volumeMounts"] = [{"name": _MODEL_VOLUME, "mountPath": _MODELS}, scratch]
     spec["initContainers"].insert(0, fetcher)
     spec["volumes"].append({"name": _MODEL_VOLUME, "emptyDir": {}})
@@ -155,6 +157,4 @@ def _downloader(uri: str, secrets: Sequence[str], names: Sequence[str]) -> Objec
 def _copier(image: str, names: Sequence[str]) -> Object:
     """A model image keeps its files in /models. Copying the few that matter needs no shared process namespace."""
     script = f'cd /models && for file; do if [ -e "$file" ]; then cp "$file" {_MODELS} || exit; fi; done'
-    copier: Object = _container(INITIALIZER, image) | {"command": ["sh", "-c", script, "sh", *names]}
-    copier["securityContext"]["runAsUser"] = _NOBODY
-    return copier
+    return _container(INITIALIZER, image) | {"command": ["sh", "-c", script, "sh", *names]}

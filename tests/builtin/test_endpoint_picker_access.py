@@ -2,6 +2,7 @@
 
 import pytest
 
+from kthena import POD
 from kthena.testing import Rejected, render
 from tests.builtin.serving_bench import (
     ACCOUNT,
@@ -42,6 +43,17 @@ def bindings(made):
         for each in made.objects
         if each["kind"].endswith("RoleBinding")
     }
+
+
+@pytest.mark.parametrize(("assigned", "users"), [(False, {65534, None}), (True, {None})])
+def test_no_container_names_a_user_where_the_cluster_assigns_them(assigned, users):
+    manifest = serving(*split_roles(), plugins=[picker(model="oci://registry.example.com/qwen:1")])
+    bench = Bench(operator(clusterAssignsUsers=assigned)).up(manifest)
+
+    pod = bench.get(DEPLOYMENT, PICKER)["spec"]["template"]["spec"]
+    (sidecar,) = bench.get(POD, "llm-0-decode-0-0")["spec"]["initContainers"]
+    contexts = [each["securityContext"] for each in (*pod["initContainers"], *pod["containers"], sidecar)]
+    assert {each.get("runAsUser") for each in contexts} == users and all(each["runAsNonRoot"] for each in contexts)
 
 
 def test_the_roles_only_read_but_for_the_pickers_own_lease():

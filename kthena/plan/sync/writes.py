@@ -9,11 +9,11 @@ from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, Kind
 from kthena.plan.actions import Effects, Write
 from kthena.plan.context import PlanContext
 from kthena.plan.existing_companions import Children, find_children
-from kthena.plan.plugin_view import serving_context
 from kthena.plan.sample import find_sample
 from kthena.plan.sync import companions
 from kthena.plan.sync.group import Allowance, Wishes, sync_group
 from kthena.plan.sync.removed_pods import sync_roster
+from kthena.plan.sync.serving_companions import declared_for_serving
 from kthena.plan.sync.steps import Step
 from kthena.plan.units import Fleet, Group, revisions_in_use
 from kthena.render.companions import Companion, Key, own
@@ -71,8 +71,8 @@ def _of_serving(ctx: PlanContext, children: Children, groups: Fleet[Group]) -> W
         # The route and whatever else answers stream through must outlast the drain.
         wishes.held = [(None, None)] * any(group.draining for group in groups.units)
         return wishes
-    if ctx.valid and ctx.live.chain.implementing("serving_companions"):
-        declared, errors = ctx.live.chain.serving_companions(serving_context(ctx, groups))
+    if ctx.valid:
+        declared, errors = declared_for_serving(ctx, groups)
         wishes.effects.hook_failed(*errors)
         for each in declared:
             companion = own(each, ctx.serving, {Label.NAME: ctx.serving.name})
