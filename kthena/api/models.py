@@ -4,6 +4,7 @@ The models hold only what the CRD's types hold, so whatever the API server admit
 The rules are in `validation`, and the CRD is generated from here.
 """
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, WithJsonSchema
@@ -16,7 +17,8 @@ from kthena.k8s.objects import Object, clone
 def _int_or_text(value: object) -> object:
     if isinstance(value, bool) or not isinstance(value, int | str):
         raise ValueError("must be a whole number or a percentage such as 25%")
-    return value
+    # Upstream takes a percentage with any number of leading zeros.
+    return re.sub(r"^0+(?=[0-9]{3}%)", "", value) if isinstance(value, str) else value
 
 
 Int32 = Annotated[StrictInt, Field(json_schema_extra={"format": "int32"})]

@@ -21,9 +21,9 @@ from kthena.api.problems import Problem, suggest
 from kthena.k8s.labels import NAMESPACE, is_label_key, is_label_value
 from kthena.k8s.times import parse_time
 
-# A third of the pods that Kubernetes supports in a whole cluster.
 DEFAULT_PROGRESS_DEADLINE = 1800
 _SECONDS = re.compile("[1-9][0-9]{0,8}")
+# A third of the pods that Kubernetes supports in a whole cluster.
 MAX_PODS = 50_000
 # A group is rendered in one go.
 MAX_GROUP_PODS = 5_000
@@ -67,7 +67,8 @@ def _left_to_the_server(serving: ModelServing) -> Iterator[Problem]:
         yield Problem("metadata.namespace", "must be at most 63 of a-z, 0-9 and inner '-'")
     yield from _metadata(serving.metadata, "metadata")
     for index, role in enumerate(serving.spec.template.roles):
-        for key, template in (("entryTemplate", role.entry_template), ("workerTemplate", role.worker_template)):
+        workers = role.worker_template if role.worker_replicas else None
+        for key, template in (("entryTemplate", role.entry_template), ("workerTemplate", workers)):
             if template is not None:
                 yield from _metadata(template.metadata, f"spec.template.roles[{index}].{key}.metadata")
     if (serving.spec.revision_history_limit or 0) >= 2**31:
@@ -167,9 +168,9 @@ def _role(role: Role, path: str, spec: ModelServingSpec, admitting: bool) -> Ite
         yield Problem(f"{path}.name", f"must start with a letter and be at most {MAX_ROLE_NAME} of a-z, 0-9 and '-'")
     yield from _not_negative(role.replicas, f"{path}.replicas")
     yield from _not_negative(role.worker_replicas, f"{path}.workerReplicas")
-    yield from _pod_template(role.entry_template, f"{path}.entryTemplate")
+    yield from _pod_template(role.entry_template, f"{path}.entryTemplate", is_used=True)
     if role.worker_template is not None:
-        yield from _pod_template(role.worker_template, f"{path}.workerTemplate")
+        yield from _pod_template(role.worker_template, f"{path}.workerTemplate", is_used=role.worker_replicas > 0)
     elif role.worker_replicas > 0:
         yield Problem(f"{path}.workerTemplate", "is required when workerReplicas is above 0")
     if not spec.rolls_by_role:
@@ -203,8 +204,9 @@ def _progress(settings: Role | RollingUpdateConfiguration, desired: int, path: s
     return [Problem(f"{path}.maxUnavailable", "comes to 0 and so does maxSurge, so a rollout could never start")]
 
 
-def _pod_template(template: PodTemplate, path: str) -> Iterator[Problem]:
-    if template.spec.get("containers", []) == []:
+def _pod_template(template: PodTemplate, path: str, *, is_used: bool) -> Iterator[Problem]:
+    # With no workers, a worker template only asks for the headless Service, and ModelBooster leaves it empty.
+    if is_used and template.spec.get("containers", []) == []:
         yield Problem(f"{path}.spec.containers", "must list at least one container")
     # The CRD keeps any JSON here, so check the parts that rendering relies on.
     for key in ("containers", "initContainers"):
@@ -216,8 +218,13 @@ def _pod_template(template: PodTemplate, path: str) -> Iterator[Problem]:
             if not _is_list_of_mappings(container.get("env", [])):
                 yield Problem(f"{path}.spec.{key}[{index}].env", "must be a list of names and values")
             image = container.get("image")
-            if key == "containers" and isinstance(image, str) and any(letter.isspace() for letter in image):
+            if key == "containers" and isinstance(image, str) and _has_space(image, is_used=is_used):
                 yield Problem(f"{path}.spec.{key}[{index}].image", "must not be blank or hold a space")
+
+
+def _has_space(image: str, *, is_used: bool) -> bool:
+    """Upstream lets a tab or a line end pass, although no pod can run with one."""
+    return any(map(str.isspace, image)) if is_used else " " in image or image.isspace()
 
 
 def _is_list_of_mappings(value: object) -> bool:

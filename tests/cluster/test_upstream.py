@@ -151,9 +151,11 @@ def test_recorded_states_are_taken_over_under_upstreams_crd_and_go_on_healing_an
             {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": runtime}, "handler": "any"}
         )
     places = [(place := new_site(), restore(place, state)) for state in states.values()]
+    boosted = new_site()
 
-    take_over(site, places)
+    take_over(site, [*places, (boosted, restore(boosted, boosted_state()))])
 
+    check_that_it_scales(boosted)
     for (place, name), state in zip(places, states.values(), strict=True):
         was, status = state["modelserving"]["status"], place.status(name)
         for field in ("updateRevision", "currentRevision", "replicas", "availableReplicas", "updatedReplicas"):
@@ -200,6 +202,26 @@ def upstream_state(manifest, pods, revisions, **status):
     }
 
 
+def boosted_state():
+    """A prefill/decode model with what ModelBooster adds: empty worker templates, and Go's empty structs."""
+    pod = template(resources={}, pod={"affinity": {}})
+    roles = [role(name, pod=pod, workerTemplate={"spec": {"containers": []}}) for name in ("prefill", "decode")]
+    group = {"gangPolicy": {"minRoleReplicas": {"prefill": 1, "decode": 1}}, "restartGracePeriodSeconds": 60}
+    pods = {(0, each["name"]): ("aaa", "app:v1") for each in roles}
+    status = {"updateRevision": "aaa", "currentRevision": "aaa", "updatedReplicas": 1}
+    return upstream_state(serving(*roles, group=group), pods, {"aaa": roles}, **status)
+
+
+def check_that_it_scales(place):
+    before = place.uids()
+    place.scale(2)
+    place.patch(MODEL_SERVING, "llm", [{"op": "replace", "path": "/spec/template/roles/1/replicas", "value": 2}])
+    place.available()
+    assert len(place.pods()) == 6 and before.items() <= place.uids().items()
+    place.until(lambda: set(place.names(SERVICE)) == set(place.uids()), "a Service for each entry pod")
+    place.close()
+
+
 def test_gaps_mixed_labels_and_missing_revisions_are_taken_over_and_later_edits_roll(site, new_site):
     old, new = (role(pod=template(image, resources={})) for image in ("app:v1", "app:v2"))
     plain = role(pod=template("app:v2"))
@@ -230,14 +252,16 @@ def test_gaps_mixed_labels_and_missing_revisions_are_taken_over_and_later_edits_
             currentRevision="bbb",
             updatedReplicas=1,
         ),
+        boosted_state(),
     ]
     site.stop_controller()
     places = [(place := new_site(), restore(place, state)) for state in states]
-    gapped, partitioned, mixed = (place for place, _ in places)
+    gapped, partitioned, mixed, boosted = (place for place, _ in places)
     stored = clone([each["data"] for each in partitioned.list(CONTROLLER_REVISION)])
 
     take_over(site, places)
 
+    check_that_it_scales(boosted)
     assert [each["data"] for each in partitioned.list(CONTROLLER_REVISION)] == stored
     lost = partitioned.uids()["llm-1-server-0-0"]
     partitioned.delete(POD, "llm-1-server-0-0")

@@ -40,6 +40,12 @@ def lacking(key):
     return serving({name: value for name, value in role().items() if name != key})
 
 
+UNUSED_TEMPLATES = [
+    {},
+    {"spec": {"containers": []}},
+    template("app:v1\n"),
+    template() | {"metadata": {"labels": {"model": "org/llama"}}},
+]
 # "-1-server-1-0" takes 13 of a pod name's 63 characters.
 ALLOWED = [
     serving(name="a" * 50, replicas=9),
@@ -51,7 +57,9 @@ ALLOWED = [
     serving(rolloutStrategy=rolling(maxUnavailable="25%", partition="100%"), replicas=4),
     serving(rolloutStrategy=rolling(maxUnavailable="25%"), replicas=0),
     serving(rolloutStrategy=rolling(maxUnavailable=0, maxSurge="1%")),
+    serving(rolloutStrategy=rolling(maxUnavailable="0050%", partition="00000%"), replicas=2),
     serving(role(maxUnavailable=5)),
+    *(serving(role(workerTemplate=each)) for each in UNUSED_TEMPLATES),
     by_role(role(replicas=0), recoveryPolicy="None"),
     by_role(role(replicas=2, maxUnavailable="50%", partition=9)),
     by_role(role(maxUnavailable=0, maxSurge=1)),
@@ -81,6 +89,18 @@ REFUSED = [
     (serving(role(workerReplicas=1)), f"{ROLE}.workerTemplate", "is required when workerReplicas"),
     *((lacking(key), f"{ROLE}.{key}", "is required") for key in ("name", "entryTemplate", "workerReplicas")),
     (serving(role(entryTemplate={})), f"{ROLE}.entryTemplate.spec.containers", "at least one container"),
+    *(
+        (serving(role(workers=1, workerTemplate=each)), f"{ROLE}.workerTemplate.{path}", message)
+        for each, (path, message) in zip(
+            UNUSED_TEMPLATES,
+            [
+                *[("spec.containers", "at least one container")] * 2,
+                ("spec.containers[0].image", "space"),
+                ("metadata.labels.model", "63 letters"),
+            ],
+            strict=True,
+        )
+    ),
     (serving(role(pod=template(" "))), f"{ROLE}.entryTemplate.spec.containers[0].image", "blank"),
     (serving(role(workerTemplate=template("a b"))), f"{ROLE}.workerTemplate.spec.containers[0].image", "space"),
     (with_metadata(name="pod"), f"{ROLE}.entryTemplate.metadata.name", "unknown field"),
