@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from kthena import Context, GroupContext, Label, Pod, Problem, Role, effective_requests, format_quantity
+from plugins_builtin._templates import pod_specs
 
 
 @dataclass(frozen=True)
@@ -58,13 +59,9 @@ def total_requests(pods: Iterable[Pod]) -> dict[str, str]:
 def priority_problems(ctx: Context, why: str, *, unset_is_a_class: bool) -> Iterator[Problem]:
     """The templates in scope whose priority class is not that of the first."""
     classes = [
-        (f"spec.template.roles[{index}].{key}.spec.priorityClassName", template.spec.get("priorityClassName") or None)
-        for index, role in enumerate(ctx.model_serving.spec.template.roles)
-        for key, template in (
-            ("entryTemplate", role.entry_template),
-            ("workerTemplate", role.worker_template if role.worker_replicas else None),
-        )
-        if template and ctx.scope.covers(role.name)
+        (f"{each.path}.priorityClassName", each.spec.get("priorityClassName") or None)
+        for each in pod_specs(ctx)
+        if ctx.scope.covers(each.role)
     ]
     classes = [(path, name) for path, name in classes if name or unset_is_a_class]
     for path, name in classes:

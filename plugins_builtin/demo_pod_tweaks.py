@@ -1,8 +1,9 @@
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic import ConfigDict
 
-from kthena import ConfigModel, Plugin, Pod, containers, hookimpl
+from kthena import ConfigModel, Plugin, Pod, Problem, containers, hookimpl
 
 # Upstream ignores unknown keys, and its manifests must keep working.
 _LENIENT = ConfigDict(extra="ignore")
@@ -27,6 +28,11 @@ class DemoPodTweaks(Plugin):
     """Merged over the pod's own."""
     env: tuple[EnvVar, ...] = ()
     """Appended to every container and init container, even where the name is already set."""
+
+    @hookimpl
+    def validate_spec(self) -> Iterator[Problem]:
+        if not (self.runtime_class_name or self.annotations or self.env):
+            yield Problem("", "has no effect, as its config sets no runtimeClassName, annotations or env", warning=True)
 
     @hookimpl
     def on_pod_create(self, pod: Pod) -> None:

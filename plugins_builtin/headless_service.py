@@ -1,7 +1,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kthena import SERVICE, GroupContext, Label, Plugin, RoleContext, hookimpl
+from kthena import SERVICE, Context, GroupContext, Label, Plugin, Problem, RoleContext, hookimpl
+from plugins_builtin._lws_variables import unset_variables
 
 
 class HeadlessService(Plugin):
@@ -12,6 +13,11 @@ class HeadlessService(Plugin):
 
     stable_names: bool = False
     """Also name each replica that has no workers, and each role of each group."""
+
+    @hookimpl
+    def validate_spec(self, ctx: Context) -> Iterator[Problem]:
+        """Workers that look for their entry pod by LeaderWorkerSet's variables never find it."""
+        return unset_variables(ctx)
 
     @hookimpl
     def role_companions(self, ctx: RoleContext) -> Iterator[dict[str, Any]]:

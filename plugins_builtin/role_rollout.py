@@ -32,6 +32,8 @@ class RoleRollout(Plugin):
     def validate_spec(self, ctx: Context) -> Iterator[Problem]:
         if not ctx.model_serving.spec.rolls_by_role:
             yield Problem("spec.rolloutStrategy.type", "must be RoleRollingUpdate, which is what role-rollout paces")
+        if self.max_unavailable_groups is None and len(ctx.model_serving.spec.template.roles) == 1:
+            yield Problem("", "has no effect, as maxSkewPercent compares roles and there is only one", warning=True)
 
     @hookimpl
     def pace_roles(self, ctx: ServingContext) -> Pace:

@@ -17,12 +17,17 @@ class StartOrder(Plugin):
 
     @hookimpl
     def validate_spec(self, ctx: Context) -> Iterator[Problem]:
-        roles = [role.name for role in ctx.model_serving.spec.template.roles]
+        spec = ctx.model_serving.spec
+        roles = [role.name for role in spec.template.roles]
         for role, earlier in self.after.items():
             for name in (each for each in (role, *earlier) if each not in roles):
                 yield Problem(f"config.after.{role}", f"{name!r} names no role; the roles are {', '.join(roles)}")
             if not ctx.scope.covers(role):
                 yield Problem(f"config.after.{role}", "has no effect, as the role is not in this entry's scope.roles")
+        has_workers = any(each.worker_replicas for each in spec.template.roles if ctx.scope.covers(each.name))
+        if not any(self.after.values()) and not (self.workers_after_entry and has_workers):
+            why = "no role in its scope has workers" if self.workers_after_entry else "it is given no order"
+            yield Problem("", f"has no effect, as {why}", warning=True)
         order = TopologicalSorter[str]()
         for entry, _ in ctx.entries(StartOrder):
             for role, earlier in entry.after.items():

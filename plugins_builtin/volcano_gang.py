@@ -3,6 +3,7 @@ from typing import Any
 
 from kthena import (
     Condition,
+    ConfigModel,
     Context,
     Gang,
     GroupContext,
@@ -18,6 +19,7 @@ from kthena import (
     hookimpl,
 )
 from plugins_builtin._gangs import RoleGang, priority_problems, required_pods, role_gangs, total_requests
+from plugins_builtin._templates import pod_specs
 
 POD_GROUP = Kind("scheduling.volcano.sh/v1beta1", "PodGroup", "podgroups")
 QUEUE = Kind("scheduling.volcano.sh/v1beta1", "Queue", "queues", namespaced=False)
@@ -25,6 +27,10 @@ DEFAULT_QUEUE = "default"
 GROUP_ANNOTATION = "scheduling.k8s.io/group-name"
 TASK_ANNOTATION = "volcano.sh/task-spec"
 QUEUE_ANNOTATION = "scheduling.volcano.sh/queue-name"
+_CLAIMS_IGNORED = (
+    "before 1.15, Volcano allocates no claim unless predicate.DynamicResourceAllocationEnable is on; "
+    "if yours does, set volcano-gang's allocatesClaims in --plugin-settings"
+)
 
 
 class VolcanoGang(Plugin):
@@ -36,10 +42,21 @@ class VolcanoGang(Plugin):
     pass_priority_class: Live[bool] = False
     """Give the PodGroup its pods' `priorityClassName`, by which Volcano orders and preempts whole gangs."""
 
+    class Settings(ConfigModel):
+        allocates_claims: bool = False
+        """This cluster's Volcano allocates DRA claims, so there is no need to warn of them."""
+
     @hookimpl
     def validate_spec(self, ctx: Context) -> Iterator[Problem]:
         if self.pass_priority_class:
             yield from priority_problems(ctx, "passPriorityClass can pass only one on", unset_is_a_class=False)
+        spec = ctx.model_serving.spec
+        if spec.scheduler_name != "volcano":
+            if any(ctx.plugins.get(entry.name) is self for entry in spec.plugins):
+                yield Problem("", "has no effect, as spec.schedulerName is not volcano", warning=True)
+        elif not self.settings.allocates_claims:
+            for each in (each for each in pod_specs(ctx) if each.spec.get("resourceClaims")):
+                yield Problem(f"{each.path}.resourceClaims", _CLAIMS_IGNORED, warning=True)
 
     @hookimpl
     def podgroup_strategy(self, pods: Sequence[Pod], ctx: GroupContext, added: Collection[str]) -> Gang | None:

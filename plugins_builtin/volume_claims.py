@@ -3,8 +3,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from kthena import ConfigModel, Kind, Live, Plugin, Pod, Quantity, RoleContext, hookimpl, retain
+from kthena import ConfigModel, Context, Kind, Live, Plugin, Pod, Problem, Quantity, RoleContext, hookimpl, retain
 from plugins_builtin._name_types import DnsLabel
+from plugins_builtin._templates import items, pod_specs
 
 CLAIM = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
 
@@ -69,6 +70,20 @@ class VolumeClaims(Plugin):
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"two templates are named {twice!r}")
         return self
+
+    @hookimpl
+    def validate_spec(self, ctx: Context) -> Iterator[Problem]:
+        specs = [each for each in pod_specs(ctx) if ctx.scope.covers(each.role, entry=each.is_entry)]
+        mounted = {
+            str(mount.get("name"))
+            for each in specs
+            for _, container in each.containers()
+            for mount in (*items(container, "volumeMounts", dict), *items(container, "volumeDevices", dict))
+        }
+        for index, template in enumerate(self.templates if specs else ()):
+            if (name := template.metadata.name) not in mounted:
+                message = f"no container mounts {name!r}, so its claims stay unused; add it to volumeMounts"
+                yield Problem(f"config.templates[{index}].metadata.name", message, warning=True)
 
     @hookimpl
     def on_pod_create(self, pod: Pod) -> None:

@@ -4,7 +4,7 @@ import difflib
 import re
 import typing
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -31,9 +31,23 @@ class Problem:
 
     path: str
     message: str
+    warning: bool = field(default=False, kw_only=True)
+    """It is surely a mistake, but the spec stays valid."""
 
     def __str__(self) -> str:
         return f"{self.path}: {self.message}" if self.path else self.message
+
+
+def located(problem: Problem, entry: str) -> Problem:
+    """A plugin's problem with its whole path, where `entry` is the path of that plugin's entry."""
+    is_own = problem.path.partition(".")[0] in ("", "config", "scope")
+    return replace(problem, path=f"{entry}.{problem.path}".rstrip(".")) if is_own else problem
+
+
+def one_line(text: str, limit: int) -> str:
+    """At most `limit` printable characters."""
+    line = "".join(letter if letter.isprintable() else " " for letter in text[: limit + 1])
+    return line if len(line) <= limit else f"{line[: limit - 3]}..."
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -100,7 +114,7 @@ def _locate(model: type[BaseModel], location: Path) -> tuple[Path, list[str]]:
             continue
         path.append(part)
         if models:
-            fields = {field.alias or name: field.annotation for name, field in models[0].model_fields.items()}
+            fields = {each.alias or name: each.annotation for name, each in models[0].model_fields.items()}
             siblings, current = list(fields), fields.get(str(part), Any)
         else:
             arguments = [argument for argument in typing.get_args(options[0]) if argument is not ...]

@@ -15,7 +15,7 @@ from kthena.api.problems import UserError
 from kthena.cli import options as opt
 from kthena.cli.connection import connected
 from kthena.cli.diff_view import as_json, as_text
-from kthena.cli.offline import describe_paths, errors_in, read_input
+from kthena.cli.offline import describe_paths, errors_in, print_warnings, read_input, warnings_in
 from kthena.cli.output import Format, plugin_output_aside, print_json, printable
 from kthena.install.manifests import DEFAULT_NAMESPACE
 from kthena.manifests.documents import Document
@@ -114,6 +114,7 @@ def _from_files(old: str, new: str, registry: Registry, namespace: str | None) -
         raise UserError("\n".join(errors))
     if not before.servings:
         after.require_serving(describe_paths([new]))
+    print_warnings(warnings_in(after, registry))
     was, now = StaticSource(before.others), StaticSource(after.others)
     results = {}
     for pair in pairs(before, after):
@@ -141,6 +142,7 @@ async def _from_cluster(
         models = [LiveModel(reader, each, manifests, registry, controller_namespace) for each in manifests.servings]
         if errors := manifests.in_order([*manifests.errors, *(error for each in models for error in each.errors)]):
             raise UserError("\n".join(map(printable, errors)))
+        print_warnings(manifests.in_order(line for each in models for line in each.warnings))
         return {
             (document.value["metadata"]["namespace"], document.value["metadata"]["name"]): _at(document, model.impact)
             for document, model in zip(manifests.servings, models, strict=True)

@@ -18,6 +18,7 @@ from kthena.manifests.documents import Document
 from kthena.manifests.files import Manifests
 from kthena.offline.diff import Impact, impact
 from kthena.offline.live import Running, WithFiles, live_impact
+from kthena.offline.render import warnings
 from kthena.offline.simulator import PLACEHOLDER_UID
 from kthena.plugins.cluster import ANY_SCHEMA, KindUnavailableError, Read, schema_in
 from kthena.plugins.registry import Registry
@@ -128,6 +129,7 @@ class LiveModel:
         self._outside = WithFiles(self._cluster, manifests.others)
         merged = applied(self._serving, self._new) if self._serving else self._new
         self.errors = manifests.located(document, problems_in(merged, registry, self._outside))
+        self.warnings = [] if self.errors else manifests.located(document, warnings(merged, registry, self._outside))
 
     def impact(self) -> Impact:
         try:

@@ -1,7 +1,7 @@
 """Commands that need no cluster: render, validate and crd."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
@@ -26,7 +26,7 @@ from kthena.cli.output import (
     to_yaml,
 )
 from kthena.k8s.objects import Object
-from kthena.manifests.documents import MAX_BYTES, read_documents
+from kthena.manifests.documents import MAX_BYTES, Document, read_documents
 from kthena.manifests.files import Manifests, gather
 from kthena.manifests.folders import files_in
 from kthena.offline import render as preview
@@ -39,22 +39,25 @@ Files = Annotated[
 
 
 def read_input(paths: Sequence[str], namespace: str | None = None, *, may_be_empty: bool = False) -> Manifests:
+    files = read_files(paths)
+    found = gather(files, namespace)
+    # A pipe with nothing in it comes from a command that failed.
+    if not may_be_empty or files.get("<stdin>") == []:
+        found.require_serving(describe_paths(paths))
+    return found
+
+
+def read_files(paths: Sequence[str]) -> dict[str, list[Document]]:
     files, faults = {}, []
     for file in files_in(paths):
         source = "<stdin>" if file == "-" else file
         try:
-            data = _read(file, source)
-            # A pipe with nothing in it comes from a command that failed.
-            may_be_empty &= file != "-" or bool(data.strip())
-            files[source] = read_documents(data, source)
+            files[source] = read_documents(_read(file, source), source)
         except UserError as error:
             faults.append(str(error))
     if faults:
         raise UserError("\n".join(faults))
-    found = gather(files, namespace)
-    if not may_be_empty:
-        found.require_serving(describe_paths(paths))
-    return found
+    return files
 
 
 def describe_paths(paths: Sequence[str]) -> str:
@@ -87,10 +90,25 @@ def problems_in(manifest: Object, registry: Registry, outside: Source) -> list[P
     return without_echoes(misspelt, preview.check(best_guess(manifest), registry, outside))
 
 
+def warnings_in(manifests: Manifests, registry: Registry) -> list[str]:
+    """For manifests that have no errors."""
+    lines, outside = [], StaticSource(manifests.others)
+    for document in manifests.servings:
+        with plugin_output_aside():
+            lines += manifests.located(document, preview.warnings(document.value, registry, outside))
+    return list(map(printable, manifests.in_order(lines)))
+
+
+def print_warnings(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(printable(f"warning: {line}"), file=sys.stderr)
+
+
 def read_valid(paths: str | Sequence[str], registry: Registry) -> Manifests:
     manifests = read_input([paths] if isinstance(paths, str) else paths)
     if errors := errors_in(manifests, registry):
         raise UserError("\n".join(errors))
+    print_warnings(warnings_in(manifests, registry))
     return manifests
 
 
@@ -109,11 +127,13 @@ def validate(
         for document in read_valid(files, registry).servings:
             print(f"{document.value['metadata']['name']}: valid")
         return
+    warnings = []
     try:
-        errors = errors_in(read_input(files), registry)
+        errors = errors_in(manifests := read_input(files), registry)
+        warnings = [] if errors else warnings_in(manifests, registry)
     except UserError as error:
         errors = [printable(line) for line in str(error).split("\n")]
-    print_json({"valid": not errors, "errors": errors})
+    print_json({"valid": not errors, "errors": errors, "warnings": warnings})
     raise typer.Exit(1 if errors else 0)
 
 

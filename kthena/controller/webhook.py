@@ -2,13 +2,12 @@
 
 import asyncio
 from dataclasses import dataclass, field
-from functools import partial
 
 import orjson
 from aiohttp import web
 
 from kthena.api.parsing import without_roles
-from kthena.api.problems import Problem
+from kthena.api.problems import Problem, one_line
 from kthena.api.validation import annotation_problems
 from kthena.client.client import ApiError, Client
 from kthena.client.shares import Shares
@@ -16,11 +15,14 @@ from kthena.controller.caches import name_selector
 from kthena.controller.threads import in_thread
 from kthena.k8s.nesting import load_cut, pack_cut
 from kthena.k8s.objects import Object, without_nulls
-from kthena.offline.render import check_fully
+from kthena.offline import render as preview
 from kthena.plugins.cluster import ANY_SCHEMA, KindUnavailableError, Read
 from kthena.plugins.registry import Registry
 
 _REVIEWS_AT_ONCE = 2
+# The API server drops a warning that has a control character. Past 4,096 characters in all, it cuts each to 256 and
+# drops the rest.
+_MAX_WARNINGS, _MAX_WARNING = 16, 256
 
 
 class _Surroundings:
@@ -85,11 +87,11 @@ class Webhook:
         else:
             problems = await self._problems(namespace, new, surroundings)
         # Our own missing permission is no fault of the manifest's.
-        warnings = [
-            str(each) for each in problems if surroundings.unreadable and surroundings.unreadable in each.message
-        ]
-        problems = [each for each in problems if str(each) not in warnings]
-        response: Object = {"uid": uid, "allowed": not problems, "warnings": warnings}
+        unreadable = surroundings.unreadable
+        warnings = [each for each in problems if each.warning or (unreadable and unreadable in each.message)]
+        problems = [each for each in problems if each not in warnings]
+        shown = [one_line(str(each), _MAX_WARNING) for each in warnings[:_MAX_WARNINGS]]
+        response: Object = {"uid": uid, "allowed": not problems, "warnings": shown}
         if problems:
             response["status"] = {"code": 422, "message": "; ".join(map(str, problems))}
         answer = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
@@ -99,11 +101,14 @@ class Webhook:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self.timeout
 
+        def check() -> list[Problem]:
+            arguments = manifest, self.registry, surroundings
+            return preview.check_fully(*arguments) or preview.warnings(*arguments)
+
         async def review() -> list[Problem]:
             async with asyncio.timeout_at(deadline) as limit, self._shares.slot(namespace):
                 # A thread cannot be stopped, so it keeps its slot until it ends.
                 limit.reschedule(None)
-                check = partial(check_fully, manifest, self.registry, surroundings)
                 return await asyncio.wrap_future(in_thread(check, "review"))
 
         self._reviews.add(task := asyncio.create_task(review()))

@@ -46,6 +46,12 @@ def _check(manifest: Object, registry: Registry, source: Source) -> tuple[list[P
     return list(dict.fromkeys(problems)), live.pod_weight
 
 
+def warnings(manifest: Object, registry: Registry, source: Source) -> list[Problem]:
+    """What is surely a mistake in a manifest that has passed `check`."""
+    cluster = Cluster(source, manifest["metadata"].get("namespace") or "default", {})
+    return read_live(manifest, ChainBuilder(registry), cluster, admitting=True).warnings
+
+
 def simulate(
     manifest: Object, registry: Registry, outside: Source, starts_only: Collection[str] | None = None
 ) -> Simulator:

@@ -197,6 +197,21 @@ class Chain:
                 metadata,
             )
 
+    def overridden_strategies(self, pods: Sequence[Pod], ctx: GroupContext) -> dict[PluginInstance, str]:
+        """The gang strategies that are not asked about these pods, each with the name of the one that answers first."""
+        gang: _AuthoredGang | None = self._hooks.podgroup_strategy(
+            pods=pods, ctx=ctx, added=(), held=(), from_scratch=False
+        )
+        if gang is None or gang.author not in self.strategies:
+            return {}
+        return dict.fromkeys(self.strategies[self.strategies.index(gang.author) + 1 :], gang.author.name)
+
+    @cached_property
+    def strategies(self) -> tuple[PluginInstance, ...]:
+        """The gang strategies, without those that only wrap another's answer."""
+        instances = dict.fromkeys(self.implementing("podgroup_strategy"))
+        return tuple(each for each in instances if not each.installed.hooks["podgroup_strategy"].is_wrapper)
+
     def deletion_cost(self, pods: Sequence[Pod], ctx: GroupContext) -> int:
         return sum(self._hooks.deletion_cost(pods=pods, ctx=ctx))
 
@@ -241,8 +256,10 @@ class Chain:
         label: str | None = self._hooks.revision_hash(data=data)
         return label
 
-    def validate_spec(self, ctx: Context) -> Iterator[tuple[PluginInstance, list[Problem] | HookError]]:
-        for instance in self.implementing("validate_spec"):
+    def validate_spec(
+        self, ctx: Context, only: Collection[PluginInstance] | None = None
+    ) -> Iterator[tuple[PluginInstance, list[Problem] | HookError]]:
+        for instance in self.implementing("validate_spec") if only is None else only:
             try:
                 yield instance, instance.call("validate_spec", checks.problems, ctx=ctx)
             except HookError as error:

@@ -88,6 +88,8 @@ def problems(value: object) -> list[Problem]:
     found = _items(value, Problem, "Problem")
     if not all(isinstance(text, str) for problem in found for text in (problem.path, problem.message)):
         raise ContractError("returned a Problem whose path or message is not a str")
+    if not _all_of(bool, (problem.warning for problem in found)):
+        raise ContractError("returned a Problem whose warning is not a bool")
     return found
 
 

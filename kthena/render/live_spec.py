@@ -6,7 +6,7 @@ from math import ceil
 
 from kthena.api.models import ModelServing, ModelServingSpec, PluginScope
 from kthena.api.parsing import parse, without_roles
-from kthena.api.problems import Problem
+from kthena.api.problems import Problem, located
 from kthena.api.validation import validate
 from kthena.k8s.objects import Object
 from kthena.plugins.chain import Chain
@@ -15,6 +15,7 @@ from kthena.plugins.cluster import Cluster
 from kthena.plugins.contexts import Context
 from kthena.plugins.instance import HookError, PluginInstance
 from kthena.render.blueprint import Blueprint
+from kthena.render.spec_warnings import Raised, spec_warnings
 from kthena.revisions.stored import Revision, RevisionData
 
 # A group is rendered in one go, and every pod is cached. As JSON, after the plugins; a real pod has 2 to 20 KiB.
@@ -32,6 +33,8 @@ class LiveSpec:
     data: RevisionData | None = None
     """What a revision of it holds. `None` when it has problems."""
     problems: list[Problem] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
+    """Looked for only when it has no problems."""
     reason: str = "InvalidSpec"
     hook_errors: list[HookError] = field(default_factory=list)
     pod_weight: int = 1
@@ -70,35 +73,40 @@ def read_live(raw: Object, builder: ChainBuilder, cluster: Cluster, *, admitting
     if listed.problems and not problems:
         live.reason = "InvalidPlugin"
     # `validate_spec` is called only on a spec that has passed the core's own rules.
-    if not problems:
-        _ask_plugins(live, listed, cluster)
+    raised = {} if problems else _ask_plugins(live, listed, cluster)
     if not live.problems:
         shaped_by = frozenset(instance.name for instance in listed.instances if instance.installed.shapes_pods)
         roles = {role.name: role.model_copy(deep=True) for role in spec.template.roles}
         data = RevisionData(spec.scheduler_name, tuple(spec.plugins), roles, shaped_by)
-        _try_pods(live, data, cluster)
-        live.data = None if live.problems else data
+        counts = {role.name: role.replicas for role in data.roles.values()}
+        trial = Blueprint(Revision("trial", 0, data), live.chain, live.serving, counts)
+        _try_pods(live, trial, cluster)
+        if not live.problems:
+            live.data, live.warnings = data, spec_warnings(raised, listed, trial, live.context(cluster))
     return live
 
 
-def _ask_plugins(live: LiveSpec, listed: ListedChain, cluster: Cluster) -> None:
+def _ask_plugins(live: LiveSpec, listed: ListedChain, cluster: Cluster) -> Raised:
+    """Notes their errors, and gives their warnings."""
+    raised: Raised = {}
     for instance, problem in live.chain.listing_problems():
-        live.problems.append(Problem(f"{listed.paths[instance]}.{problem.path}".rstrip("."), problem.message))
+        live.problems.append(located(problem, listed.paths[instance]))
     for instance, found in live.chain.validate_spec(live.context(cluster)):
         path = listed.paths[instance]
         if isinstance(found, HookError):
             _blame(live, path, found)
             continue
         for problem in found:
-            is_own = problem.path.partition(".")[0] in ("", "config", "scope")
-            live.problems.append(Problem(f"{path}.{problem.path}".rstrip("."), problem.message) if is_own else problem)
+            if problem.warning:
+                raised.setdefault(instance, []).append(problem)
+            else:
+                live.problems.append(located(problem, path))
+    return raised
 
 
-def _try_pods(live: LiveSpec, data: RevisionData, cluster: Cluster) -> None:
+def _try_pods(live: LiveSpec, blueprint: Blueprint, cluster: Cluster) -> None:
     """Shapes one pod from each template, so that a plugin's objection comes before any rollout."""
-    counts = {role.name: role.replicas for role in data.roles.values()}
-    blueprint = Blueprint(Revision("trial", 0, data), live.chain, live.serving, counts)
-    for index, role in enumerate(data.roles.values()):
+    for index, role in enumerate(blueprint.data.roles.values()):
         for worker, key in enumerate(("entryTemplate", "workerTemplate")[: role.worker_replicas + 1]):
             try:
                 size = blueprint.pod_bytes(cluster, role.name, entry=not worker)

@@ -9,7 +9,7 @@ from typing import Any
 
 from kthena.api import names
 from kthena.api.pod_schema import pod_spec_problems
-from kthena.api.problems import UserError, suggest
+from kthena.api.problems import Problem, UserError, suggest
 from kthena.k8s.kinds import POD, Kind
 from kthena.k8s.labels import is_label_key, is_label_value
 from kthena.k8s.objects import Object, clone, differences, find_condition, format_path, merge_patch, pack
@@ -55,6 +55,11 @@ class Rendered:
     @property
     def pods(self) -> list[Object]:
         return self.of_kind("Pod")
+
+    @property
+    def warnings(self) -> list[Problem]:
+        """What `kthena validate` would warn of."""
+        return list(self._assess()[0].ctx.live.warnings)
 
     def of_kind(self, kind: str) -> list[Object]:
         return [obj for obj in self.objects if obj["kind"] == kind]

@@ -111,3 +111,20 @@ def test_the_crd_keeps_role_names_unique_and_the_gang_policy_as_it_was(site):
         with pytest.raises(ApiError, match=message):
             edit(**change)
     edit(roles=[role(replicas=2)])
+
+
+def test_each_warning_gets_one_event_and_costs_nothing_afterwards(site):
+    def counts():
+        return sorted((each["type"], each["message"][:15], each["count"]) for each in site.events("SpecWarning"))
+
+    site.up(serving(plugins=[plugin("start-order")]))
+    site.event("SpecWarning")
+    site.stop_controller()
+    site.start_controller()
+    site.up(serving(replicas=2, plugins=[plugin("start-order"), plugin("volcano-gang", {"target": "Worker"})]))
+
+    assert site.requests_after_touching_pods() == []
+    assert counts() == [("Warning", "spec.plugins[0]", 1), ("Warning", "spec.plugins[1]", 1)]
+    assert "warning: spec.plugins[0]: has no effect" in site.condition("SpecValid", True)["message"]
+    site.up(serving())
+    assert site.condition("SpecValid", True)["message"] == ""

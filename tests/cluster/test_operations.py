@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import ssl
+import subprocess
 import urllib.error
 import urllib.request
 from datetime import UTC, datetime, timedelta
@@ -256,6 +257,13 @@ def test_the_webhook_refuses_what_validate_refuses_and_never_blocks_a_stop(site,
     assert len(offline) == 3 and all(problem in message for problem in offline) and site.get() is None
     assert refusal(site, serving(name="unread", plugins=[plugin("gateway-route", gateways=[{"name": "any"}])])) == ""
     site.delete(MODEL_SERVING, "unread")
+    odd = template(args=["$(LWS_LEADER_ADDRESS)"], name="g" * 300)
+    manifest = json.dumps(serving(role(pod=odd), name="odd"))
+    kubectl = [site.box.kubectl, f"--kubeconfig={site.box.kubeconfig}", f"--cache-dir={site.box.folder}"]
+    create = [*kubectl, "create", "--dry-run=server", "--validate=false", "-n", site.namespace, "-f-"]
+    warned = subprocess.run(create, input=manifest, capture_output=True, text=True, check=True)
+    (warning,) = warned.stderr.removeprefix("Warning: ").splitlines()
+    assert "nothing sets LWS_LEADER_ADDRESS" in warning and len(warning) == 256
     uses_preset = serving(plugins=[{"name": "preset", "config": {"name": "house"}}])
     assert "house" in refusal(site, uses_preset)
     preset = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "house"}, "data": {"plugins": "[]"}}

@@ -79,13 +79,13 @@ def test_validate_gives_a_verdict_and_an_exit_code():
     both = {"kind": "List", "items": [serving(), serving(name="other")]}
     assert kthena("validate", "-", stdin=both) == (0, "llm: valid\nother: valid\n", "")
     good = kthena("validate", "-", "-o", "json", stdin=both)
-    assert (good.code, good.json) == (0, {"valid": True, "errors": []})
+    assert (good.code, good.json) == (0, {"valid": True, "errors": [], "warnings": []})
 
     error = "<stdin>:1: spec.replicas: must be 0 or more"
     for command in ("validate", "render"):
         assert kthena(command, "-", stdin=serving(replicas=-1)).errors == [error]
     bad = kthena("validate", "-", "-o", "json", stdin=serving(replicas=-1))
-    assert (bad.code, bad.json) == (1, {"valid": False, "errors": [error]})
+    assert (bad.code, bad.json) == (1, {"valid": False, "errors": [error], "warnings": []})
 
 
 def test_validate_finds_an_invalid_pod_that_a_plugins_config_makes():

@@ -47,7 +47,12 @@ def report(
     troubles = list(dict.fromkeys([*of_spec, *failures, *found, *malformed]))
     causes = pod_causes(state.groups, ctx.snapshot.outcomes.pod_events)
     of_pods = [each.trouble for each in causes]
-    tree = readiness(findings, state, summarise("SpecValid", of_spec, "Ready", "Valid"), troubles, causes)
+    spec_valid = summarise("SpecValid", of_spec, "Ready", "Valid")
+    mistakes = [] if of_spec else [Trouble("SpecWarning", str(each)) for each in ctx.live.warnings]
+    if mistakes:
+        # Events expire, and after a restart this message says which warnings have had theirs.
+        spec_valid = replace(spec_valid, message="; ".join(f"warning: {each.message}" for each in mistakes))
+    tree = readiness(findings, state, spec_valid, troubles, causes)
     reconciling, stall = activity(findings, state, tree[0], of_spec, troubles, of_pods)
     conditions = [
         *_upstream_conditions(ctx, state),
@@ -64,6 +69,7 @@ def report(
         *troubles[:MAX_LISTED],
         *(each.trouble for each in causes[:MAX_LISTED] if not each.is_from_events),
         *failed,
+        *mistakes,
     ]
     warnings = _new_warnings(ctx, shown, old)
     if stall.reason == DEADLINE_EXCEEDED and not any(each.get("reason") == DEADLINE_EXCEEDED for each in old):
