@@ -1,11 +1,12 @@
 from pydantic import Field
 
 from kthena import InvalidSpecError, Label, Plugin, Pod, PodContext, container, hookimpl
-from plugins_builtin.engines import flags
-from plugins_builtin.engines.command import API_SERVER_MODULE, Container, not_found, starts_ray
+from plugins_builtin.engines import flags, vllm_rules
+from plugins_builtin.engines.command import Container, not_found, starts_ray
+from plugins_builtin.engines.dns import use_cluster_dns
 from plugins_builtin.engines.flags import Engine
 from plugins_builtin.engines.layout import Layout
-from plugins_builtin.routing.roles import picker_skips_workers
+from plugins_builtin.routing.roles import SplitsRoles, picker_skips_workers
 
 _ENTRY = "$(ENTRY_ADDRESS)"
 # vLLM's own defaults. SGLang has none, and also takes the next few ports.
@@ -29,6 +30,7 @@ class EngineRendezvous(Plugin):
     def on_pod_create(self, pod: Pod, ctx: PodContext) -> None:
         if not ctx.role.worker_replicas:
             return
+        use_cluster_dns(pod)
         engine = container(pod, self.container)
         if starts_ray(engine):
             return
@@ -41,11 +43,16 @@ class EngineRendezvous(Plugin):
         _check(layout)
         wanted = self._sglang(layout) if command.engine == "sglang" else self._vllm(layout)
         missing = {flag: value for flag, value in wanted.items() if not command.has(flag)}
+        if any(_ENTRY in str(value) for value in missing.values()):
+            _check_resolver(pod)
         if flags.HEADLESS in missing:
-            if API_SERVER_MODULE in command.launcher:
-                raise InvalidSpecError(f"{API_SERVER_MODULE} ignores {flags.HEADLESS}; start workers with `vllm serve`")
+            vllm_rules.check_can_be_headless(command)
             _drop_network_probes(engine)
-        if command.is_balanced_outside and not ctx.is_entry and not picker_skips_workers(ctx):
+        is_headless = flags.HEADLESS in missing or command.has(flags.HEADLESS)
+        if is_headless and command.flags.values.get(flags.API_SERVERS, "0") != "0":
+            # vLLM refuses any other count on a headless pod, and takes the last one.
+            missing[flags.API_SERVERS] = 0
+        if not ctx.is_entry and _takes_requests(layout, ctx):
             pod["metadata"]["labels"].setdefault(Label.TAKES_REQUESTS, "true")
         command.append([str(word) for pair in missing.items() for word in pair if word is not None])
 
@@ -54,23 +61,65 @@ class EngineRendezvous(Plugin):
         return {flags.NODES: layout.pods, flags.NODE_RANK: layout.index, flags.INIT_ADDRESS: address}
 
     def _vllm(self, layout: Layout) -> Wanted:
-        headless: Wanted = {flags.HEADLESS: None} if layout.index and not layout.command.is_balanced_outside else {}
-        local = layout.local_ranks()
+        command, local = layout.command, layout.local_ranks()
+        held = _ranks_held(layout) if local is None else local[1]
+        vllm_rules.check_balancing(command, held if layout.index else None)
+        serves = command.balancing or _implies_hybrid(layout)
+        headless: Wanted = {flags.HEADLESS: None} if layout.index and not serves else {}
         if local is None:
             node: Wanted = {flags.NODES: layout.pods, flags.NODE_RANK: layout.index}
+            # vLLM works this out from --nnodes in every other mode.
+            if command.has(flags.MULTI_PORT_BALANCING) and not command.has(flags.DATA_LOCAL):
+                node[flags.DATA_LOCAL] = (command.number(flags.DATA) or 1) // layout.pods
             return {**node, flags.MASTER_ADDRESS: _ENTRY, flags.MASTER_PORT: self.port or _MASTER_PORT, **headless}
-        ranks = layout.command.number(flags.DATA) or 1
-        if not layout.command.has(flags.DATA_RANK) and ranks != (placed := local[0] + local[1] * (layout.pods - 1)):
+        ranks = command.number(flags.DATA) or 1
+        if not command.has(flags.DATA_RANK) and ranks != (placed := local[0] + local[1] * (layout.pods - 1)):
             raise InvalidSpecError(f"{flags.DATA} is {ranks}, but the role's {layout.pods} pods hold {placed} ranks")
         address: Wanted = {flags.DATA_ADDRESS: _ENTRY, flags.DATA_PORT: self.port or _DATA_PORT}
         if layout.rank_per_pod:
             return {flags.DATA_RANK: layout.index} | address
         start: Wanted = {flags.DATA_START_RANK: local[0] + local[1] * (layout.index - 1)} if layout.index else {}
-        return {flags.DATA_LOCAL: local[layout.index > 0]} | address | start | headless
+        # Spelt out, so that the pods agree on the mode whatever their version makes of a start rank of 0.
+        hybrid: Wanted = {flags.HYBRID_BALANCING: None} if _implies_hybrid(layout) else {}
+        return {flags.DATA_LOCAL: local[layout.index > 0]} | address | start | hybrid | headless
+
+
+def _ranks_held(layout: Layout) -> int | None:
+    """Whole data-parallel ranks on each pod under `--nnodes`, if that is known."""
+    written = layout.command.flags
+    if written.hidden or not written.values.get(flags.DATA, "1").isdecimal():
+        return None
+    return (layout.command.number(flags.DATA) or 1) // layout.pods
+
+
+def _implies_hybrid(layout: Layout) -> bool:
+    """An entry that balances so wants no headless worker. vLLM takes a start rank on it to mean the same."""
+    entry, worker = layout.entry, layout.worker
+    if not (entry and worker and (entry.has(flags.DATA_START_RANK) or entry.has(flags.HYBRID_BALANCING))):
+        return False
+    if any(each.may_be_headless or set(each.balancing) - {flags.HYBRID_BALANCING} for each in (entry, worker)):
+        return False
+    local = layout.local_ranks()
+    return local is not None and local[0] > 0
+
+
+def _takes_requests(layout: Layout, ctx: PodContext) -> bool:
+    if layout.command.is_balanced_outside:
+        return not picker_skips_workers(ctx)
+    if layout.command.is_dynamo or not _implies_hybrid(layout):
+        return False
+    # endpoint-picker gives its sidecar only to workers whose own flags name the mode.
+    return not any(isinstance(each, SplitsRoles) and each.split(ctx.model_serving) for each in ctx.plugins.values())
+
+
+def _check_resolver(pod: Pod) -> None:
+    spec = pod["spec"]
+    if spec.get("dnsPolicy") == "Default" and not spec.get("dnsConfig"):
+        raise InvalidSpecError("with dnsPolicy Default the entry pod's address does not resolve; remove dnsPolicy")
 
 
 def _check(layout: Layout) -> None:
-    """Refuses a layout that the engine is sure to refuse. Sizes that are in variables are left for it to judge."""
+    """Refuses a layout that the engine is sure to refuse. Sizes that cannot be known are left for it to judge."""
     layout.check_nodes()
     if layout.entry and layout.worker and layout.entry.engine != layout.worker.engine:
         raise InvalidSpecError(f"the entry pod runs {layout.entry.engine} and its workers run {layout.worker.engine}")

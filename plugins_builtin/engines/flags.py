@@ -1,8 +1,10 @@
 """The flags that decide an engine's layout, and how to pick them out of its arguments."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
+
+from plugins_builtin.engines.unknown import Holds, is_unknown, unknowns
 
 Engine: TypeAlias = Literal["vllm", "sglang"]
 
@@ -27,7 +29,13 @@ HYBRID_BALANCING = "--data-parallel-hybrid-lb"
 EXTERNAL_BALANCING = "--data-parallel-external-lb"
 MULTI_PORT_BALANCING = "--data-parallel-multi-port-external-lb"
 INIT_ADDRESS = "--dist-init-addr"
-DATA_ATTENTION = "--enable-dp-attention"
+API_SERVERS = "--api-server-count"
+GRPC = "--grpc"
+GRPC_PORT = "--grpc-port"
+ATTENTION_DATA = "--attn-dp-size"
+# Before SGLang 1.0, this made --dp-size mean what --attn-dp-size does now.
+OLD_ATTENTION_DATA = "--enable-dp-attention"
+DYNAMO_CONFIG = "--disagg-config"
 USE_RAY = "--use-ray"
 
 _OTHER_SPELLINGS: dict[Engine, dict[str, tuple[str, ...]]] = {
@@ -47,69 +55,91 @@ _OTHER_SPELLINGS: dict[Engine, dict[str, tuple[str, ...]]] = {
         HYBRID_BALANCING: ("-dph",),
         EXTERNAL_BALANCING: ("-dpe",),
         MULTI_PORT_BALANCING: ("-dpm",),
-        **dict.fromkeys((CONFIG, MASTER_ADDRESS, MASTER_PORT, HEADLESS, EXECUTOR), ()),
+        API_SERVERS: ("-asc",),
+        **dict.fromkeys((CONFIG, MASTER_ADDRESS, MASTER_PORT, HEADLESS, EXECUTOR, GRPC, GRPC_PORT), ()),
     },
     "sglang": {
         TENSOR: ("--tp-size",),
         PIPELINE: ("--pp-size",),
         DATA: ("--dp-size",),
         INIT_ADDRESS: ("--nccl-init-addr",),
-        **dict.fromkeys((CONFIG, NODES, NODE_RANK, DATA_ATTENTION, USE_RAY), ()),
+        ATTENTION_DATA: ("--attention-data-parallel-size",),
+        **dict.fromkeys((CONFIG, DYNAMO_CONFIG, NODES, NODE_RANK, OLD_ATTENTION_DATA, USE_RAY), ()),
     },
 }
 _NAMES = {
     engine: {spelling: name for name, others in flags.items() for spelling in (name, *others)}
     for engine, flags in _OTHER_SPELLINGS.items()
 }
+_NEGATABLE = (HYBRID_BALANCING, EXTERNAL_BALANCING, HEADLESS)
 # Flags that take no value, so that a variable after one of them must be further flags.
 _SWITCH = re.compile(
-    r"--((enable|disable|no|enforce|trust|skip|use|allow)-.*|headless|async-scheduling|data-parallel-.*-lb)|-dp[hem]"
+    r"--((enable|disable|no|enforce|trust|skip|use|allow)-.*|headless|grpc|async-scheduling|data-parallel-.*-lb)"
+    r"|-dp[hem]|-ep"
 )
-_MANY_WORDS = re.compile(r"\$\{?([@*]|\w+\[[@*]\])")
-_VARIABLE = re.compile(r"\$[({]?(\w+)")
 
 
 class Flags(NamedTuple):
     values: Mapping[str, str]
-    """By their names above, as written. A switch has an empty value."""
+    """By their names above. A switch has an empty value, and another may have stand-ins for what is unknown."""
     hidden: str | None
-    """An argument behind which there may be more flags."""
+    """Why there may be more flags."""
 
 
-def read_flags(engine: Engine, words: Sequence[str], holds_flags: Callable[[str], bool]) -> Flags:
-    """`holds_flags` says whether a variable is known to contain flags. Of a repeated flag, the last counts."""
+def read_flags(engine: Engine, words: Sequence[str]) -> Flags:
+    """The words are the arguments as the engine gets them. Of a repeated flag, the last counts."""
     values: dict[str, str] = {}
     hidden = []
     # The model comes first. Where a variable is all there is, it may as well be everything.
     awaits_value, pending = any(word.startswith("-") for word in words), None
     for word in words:
-        if _MANY_WORDS.search(word) or any(map(holds_flags, _VARIABLE.findall(word))):
-            hidden.append(word)
+        parts = unknowns(word)
+        hidden += [part.reason for part in parts if part.holds is Holds.FLAGS]
         if re.match("--?[^-0-9]", word):
-            written, equals, value = word.partition("=")
+            # argparse lets the value of a one-letter flag follow at once.
+            written, equals, value = re.sub("^(-[nr])(?=[0-9\0])", r"\1=", word).partition("=")
+            hidden += [part.reason for part in unknowns(written)]
             written = written.replace("_", "-")
-            if "$" in written or "`" in written:
-                hidden.append(word)
             name = _full_name(engine, written)
             if name:
                 values[name] = value
+            elif negated := _negated(engine, written):
+                values.pop(negated, None)
             awaits_value = not (equals or _SWITCH.fullmatch(name or written))
             pending = name if awaits_value else None
             continue
         if pending:
             values[pending] = word
-        if not awaits_value and word.startswith(("$", "`")):
-            hidden.append(word)
+        is_harmless = is_unknown(word) and parts[0].holds is Holds.HARMLESS
+        if not awaits_value and parts and word.startswith("\0") and not is_harmless:
+            hidden.append(parts[0].reason)
         awaits_value, pending = False, None
-    if CONFIG in values:
-        hidden.append(f"{CONFIG} {values[CONFIG]}")
+    hidden += [f"{flag} names a file" for flag in (CONFIG, DYNAMO_CONFIG) if flag in values]
     return Flags(values, next(iter(hidden), None))
+
+
+def rate(*texts: str) -> Holds:
+    """What a variable holds that is one of these texts."""
+    read = [read_flags(engine, ["--first=", *text.split()]) for text in texts for engine in _NAMES]
+    if any(each.values for each in read) or any(part.holds is Holds.FLAGS for part in unknowns("".join(texts))):
+        return Holds.FLAGS
+    return Holds.ANYTHING if any(each.hidden for each in read) else Holds.HARMLESS
+
+
+def rate_changed(text: str) -> Holds:
+    """What a variable holds that was this text, and may since have become any other."""
+    return Holds.FLAGS if rate(text) is Holds.FLAGS else Holds.ANYTHING
 
 
 def _full_name(engine: Engine, written: str) -> str | None:
     """Both engines use argparse, which takes any unambiguous beginning of a flag, such as `--tp`."""
     names = _NAMES[engine]
-    if written in names or not written.startswith("--"):
-        return names.get(written)
+    if written in names:
+        return names[written]
     candidates = {name for spelling, name in names.items() if spelling.startswith(written)}
     return candidates.pop() if len(candidates) == 1 else None
+
+
+def _negated(engine: Engine, written: str) -> str | None:
+    name = _full_name(engine, "--" + written.removeprefix("--no-")) if written.startswith("--no-") else None
+    return name if name in _NEGATABLE else None

@@ -7,6 +7,7 @@ from kthena import InvalidSpecError, PodContext
 from plugins_builtin.engines import flags
 from plugins_builtin.engines.command import Container, EngineCommand, command_in, find_command, not_found
 from plugins_builtin.engines.flags import Engine
+from plugins_builtin.engines.unknown import Holds, unknown
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,14 @@ class Layout:
 
     @classmethod
     def of(cls, container: Container, ctx: PodContext, name: str | None, assumed: Engine | None) -> "Layout":
-        own, role = find_command(container, assumed), ctx.role
+        role = ctx.role
+        on_entry, on_worker = _injected(role.worker_replicas, entry=True), _injected(role.worker_replicas, entry=False)
+        own = find_command(container, assumed, on_entry if ctx.is_entry else on_worker)
         if ctx.is_entry:
-            entry, worker = own, command_in(role.worker_template if role.worker_replicas else None, name, assumed)
+            template = role.worker_template if role.worker_replicas else None
+            entry, worker = own, command_in(template, name, assumed, on_worker)
         else:
-            entry, worker = command_in(role.entry_template, name, assumed), own
+            entry, worker = command_in(role.entry_template, name, assumed, on_entry), own
         command = own or entry
         if command is None:
             raise not_found(container)
@@ -36,17 +40,21 @@ class Layout:
         """How many this pod needs."""
         command = self.command
         if command.flags.hidden:
-            raise InvalidSpecError(f"{command.flags.hidden!r} may hold parallelism flags that cannot be read")
+            raise InvalidSpecError(f"there may be parallelism flags that cannot be read: {command.flags.hidden}")
         self.check_nodes()
         sizes = {flag: command.number(flag) or 1 for flag in (flags.TENSOR, flags.PIPELINE, flags.PREFILL_CONTEXT)}
         per_rank, ranks = math.prod(sizes.values()), command.number(flags.DATA) or 1
         if (local := self.local_ranks()) is not None:
             return per_rank * local[self.index > 0]
-        if command.has(flags.DATA_ATTENTION):
+        if command.has(flags.OLD_ATTENTION_DATA):
             # Those ranks share the tensor-parallel GPUs.
             ranks = 1
         if command.engine == "sglang" and ranks > 1 and self.pods > 1:
-            raise InvalidSpecError(f"SGLang spreads data parallelism over pods only with {flags.DATA_ATTENTION}")
+            raise InvalidSpecError(
+                f"SGLang cannot spread {flags.DATA} over pods; use {flags.ATTENTION_DATA}, or more replicas of the role"
+            )
+        if ranks > 1 and (command.number(flags.ATTENTION_DATA) or 1) > 1:
+            raise InvalidSpecError(f"SGLang takes {flags.DATA} or {flags.ATTENTION_DATA}, not both")
         share, left_over = divmod(per_rank * ranks, self.pods)
         if left_over or (share % per_rank and per_rank % share):
             asked = " x ".join(f"{flag} {size}" for flag, size in (sizes | {flags.DATA: ranks}).items() if size > 1)
@@ -57,7 +65,7 @@ class Layout:
         return share
 
     def check_nodes(self) -> None:
-        # A variable is taken for the role's size, which is all that it can rightly be.
+        # One that cannot be known is taken for the role's size, which is all that it can rightly be.
         if self.command.flags.values.get(flags.NODES, "").isdecimal() and self.command.number(flags.NODES) != self.pods:
             raise InvalidSpecError(
                 f"{flags.NODES} is {self.command.number(flags.NODES)}, "
@@ -93,3 +101,10 @@ class Layout:
                 f"{flags.DATA} {ranks} cannot be divided over the role's {self.pods} pods with this {flags.DATA_LOCAL}"
             )
         return entry, worker
+
+
+def _injected(workers: int, *, entry: bool) -> dict[str, str]:
+    """The core's variables. Every pod must work out the same layout, so what differs between workers is unknown."""
+    index = "0" if entry else "1" if workers == 1 else unknown("WORKER_INDEX differs between workers", Holds.HARMLESS)
+    address = unknown("ENTRY_ADDRESS is a host name", Holds.HARMLESS)
+    return {"GROUP_SIZE": str(workers + 1), "ENTRY_ADDRESS": address, "WORKER_INDEX": index}

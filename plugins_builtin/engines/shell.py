@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 _BLANK = re.compile(r"[ \t\r]+|\\\n|#[^\n]*")
 _REDIRECTION = re.compile(r"&>>?|\d*(?:<<<|<<-?|>>|[<>]&|>\||[<>])")
-_SEPARATORS = ";&|()\n"
-_WORD_ENDS = _SEPARATORS + " \t\r<>"
+_SEPARATOR = re.compile(r"&&|\|[|&]?|[;&()\n]")
+_WORD_ENDS = ";&|()\n \t\r<>"
 _CLOSERS = {"$(": ")", "${": "}", "(": ")", "{": "}", "`": "`", '"': '"', "'": "'"}
 # Far deeper than a real script nests, and far from Python's recursion limit.
 _MAX_DEPTH = 50
@@ -24,11 +24,19 @@ class Word(NamedTuple):
     """Without its quotes. Expansions are as written."""
     end: int
     """The offset in the script just after it."""
+    written: str
 
 
-def simple_commands(script: str) -> list[list[Word]]:
-    """The words of each command, without redirections, comments and here-documents."""
-    commands: list[list[Word]] = [[]]
+class Command(NamedTuple):
+    words: list[Word]
+    """Without redirections, comments and here-documents. There are none between two operators."""
+    after: str
+    """The operator that ends it, such as `&&`, `(` or a newline."""
+
+
+def simple_commands(script: str) -> list[Command]:
+    commands: list[Command] = []
+    words: list[Word] = []
     delimiters: list[str] = []
     position, operator = 0, ""
     while position < len(script):
@@ -36,20 +44,21 @@ def simple_commands(script: str) -> list[list[Word]]:
             position = blank.end()
         elif redirection := _REDIRECTION.match(script, position):
             position, operator = redirection.end(), redirection[0].lstrip("0123456789")
-        elif script[position] in _SEPARATORS:
-            if script[position] == "\n":
+        elif separator := _SEPARATOR.match(script, position):
+            if separator[0] == "\n":
                 position = _skip_documents(script, position, delimiters)
                 delimiters = []
-            position, operator = position + 1, ""
-            commands.append([])
+            position, operator = position + len(separator[0]), ""
+            commands.append(Command(words, separator[0]))
+            words = []
         else:
             word = _word(script, position)
             if not operator:
-                commands[-1].append(word)
+                words.append(word)
             elif operator in ("<<", "<<-"):
                 delimiters.append(word.text)
             position, operator = word.end, ""
-    return [command for command in commands if command]
+    return [*commands, Command(words, "\n")]
 
 
 def _skip_documents(script: str, position: int, delimiters: list[str]) -> int:
@@ -60,7 +69,7 @@ def _skip_documents(script: str, position: int, delimiters: list[str]) -> int:
 
 
 def _word(script: str, position: int) -> Word:
-    text, quoted = "", False
+    text, quoted, start = "", False, position
     while position < len(script) and (quoted or script[position] not in _WORD_ENDS):
         character, pair = script[position], script[position : position + 2]
         end = position + 1
@@ -71,20 +80,20 @@ def _word(script: str, position: int) -> Word:
             if pair != "\\\n":
                 text += pair if quoted and pair[1:] not in '$`"\\' else pair[1:]
         elif character == "'" and not quoted:
-            end = _closed(script, position, "'")
+            end = closed(script, position, "'")
             text += script[position + 1 : end - 1]
         elif pair in ("$(", "${") or character == "`":
-            end = _closed(script, position, pair if character == "$" else character)
+            end = closed(script, position, pair if character == "$" else character)
             text += script[position:end]
         else:
             text += character
         position = end
     if quoted:
         raise ScriptError('a " is never closed')
-    return Word(text, min(position, len(script)))
+    return Word(text, min(position, len(script)), script[start:position])
 
 
-def _closed(script: str, position: int, opener: str, depth: int = 0) -> int:
+def closed(script: str, position: int, opener: str, depth: int = 0) -> int:
     """The offset just after whatever closes the opener at this position."""
     inner = {"'": (), "`": (), '"': ("$(", "${", "`")}.get(opener, ("$(", "${", "`", '"', "'", opener[-1]))
     position += len(opener)
@@ -92,7 +101,7 @@ def _closed(script: str, position: int, opener: str, depth: int = 0) -> int:
         if script[position] == _CLOSERS[opener]:
             return position + 1
         if nested := next((each for each in inner if script.startswith(each, position)), None):
-            position = _closed(script, position, nested, depth + 1)
+            position = closed(script, position, nested, depth + 1)
         else:
             position += 2 if script[position] == "\\" and opener != "'" else 1
     raise ScriptError(f"a {opener} is never closed")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kthena import InvalidSpecError, Pod, PodContext, set_env
+from plugins_builtin.engines.dns import use_cluster_dns
 
 Container = dict[str, Any]
 CLAIM = "kthena-gpus"
@@ -80,3 +81,4 @@ def name_tpu_hosts(pod: Pod, container: Container, ctx: PodContext) -> None:
         pod["spec"] |= {"hostname": pod["metadata"]["name"], "subdomain": subdomain}
         hosts = (f"{ctx.group_name}-{ctx.role_id}-{index}.{subdomain}" for index in range(ctx.role.worker_replicas + 1))
         set_env(container, "TPU_WORKER_HOSTNAMES", ",".join(hosts))
+        use_cluster_dns(pod)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from kthena import InvalidSpecError, Role
+from kthena import InvalidSpecError, Label, Role
 from kthena.testing import Rejected, check_contract, render
 from plugins_builtin.engine_rendezvous import EngineRendezvous
 from plugins_builtin.gpu_shaping import GpuShaping
@@ -64,13 +64,69 @@ def test_workers_start_at_rank_0_when_the_entry_has_no_engine():
     ("balancing", "worker"),
     [
         ("--data-parallel-hybrid-lb", f"--data-parallel-size-local 1 {DATA} --data-parallel-start-rank 1"),
-        ("-dpm", f"--data-parallel-size-local 1 {DATA} --data-parallel-start-rank 1"),
+        ("-dp 4 -dpm", f"--data-parallel-size-local 2 {DATA} --data-parallel-start-rank 2"),
+        (
+            "-dp 4 -dpm -n2",
+            f"--node-rank 1 --data-parallel-size-local 2 --master-addr {ENTRY} --master-port 29501",
+        ),
+        ("-dpr $(WORKER_INDEX)", f"--data-parallel-size-local 1 {DATA} --data-parallel-hybrid-lb"),
         ("--data-parallel-external-lb", f"--data-parallel-rank 1 {DATA}"),
         ("--data-parallel-rank $(WORKER_INDEX)", DATA),
     ],
 )
 def test_a_worker_that_serves_requests_is_not_headless(balancing, worker):
     assert added(argv(f"{VLLM} -dp 2 {balancing}"))[1] == worker
+
+
+@pytest.mark.parametrize("count", ["--api-server-count 4", "--api_server_count=$(N)", "-asc 1"])
+def test_a_headless_worker_starts_no_api_servers(count):
+    entry, worker = added(argv(f"{VLLM} -dp 4 {count}"))
+
+    assert "--api-server-count" not in entry
+    assert worker.endswith("--headless --api-server-count 0")
+    assert "--api-server-count" not in added(argv(f"{VLLM} -dp 4 -dph {count}"))[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "headless", "takes_requests"),
+    [
+        (f"{VLLM} -dp 4 -dpr $(WORKER_INDEX)", False, True),
+        (f"{VLLM} -dp 4 -dpr $(WORKER_INDEX) $(MAYBE_HEADLESS)", True, False),
+        (f"{VLLM} -dp 4 -dph --no-data-parallel-hybrid-lb", True, False),
+        ("python3 -m dynamo.vllm --model m -tp 2", True, False),
+        ("python3 -m dynamo.vllm --model m -dp 4 -dph", False, False),
+    ],
+)
+def test_only_a_worker_with_an_api_server_takes_requests(line, headless, takes_requests):
+    worker = render(serving(role(pod=argv(line), workers=1), plugins=[plugin("engine-rendezvous")])).pods[1]
+
+    assert ("--headless" in worker["spec"]["containers"][0]["args"]) == headless
+    assert (Label.TAKES_REQUESTS in worker["metadata"]["labels"]) == takes_requests
+
+
+@pytest.mark.parametrize(
+    ("line", "spec", "policy"),
+    [
+        (f"{SGLANG} --tp 2", {"hostNetwork": True}, "ClusterFirstWithHostNet"),
+        ("ray start --block", {"hostNetwork": True, "dnsPolicy": "ClusterFirst"}, "ClusterFirstWithHostNet"),
+        (f"{VLLM} -tp 2", {"hostNetwork": True, "dnsPolicy": "None", "dnsConfig": {"nameservers": ["::1"]}}, "None"),
+        (f"{VLLM} -tp 2", {}, None),
+    ],
+)
+def test_a_pod_on_the_hosts_network_asks_the_clusters_dns(line, spec, policy):
+    pods = render(serving(role(pod=argv(line, pod=spec), workers=1), plugins=[plugin("engine-rendezvous")])).pods
+
+    assert [pod["spec"].get("dnsPolicy") for pod in pods] == [policy, policy]
+
+
+def test_flags_are_added_at_the_right_place_in_a_script_that_the_kubelet_expands():
+    text = f"echo $$ $(LONG); {VLLM} -tp $(TP) | tee $(LONG)"
+    env = [{"name": "LONG", "value": "a longer text"}, {"name": "TP", "value": "2"}]
+
+    entry = engines(template(command=["sh", "-c", text], env=env))[0]
+
+    flags = f"--nnodes 2 --node-rank 0 --master-addr {ENTRY} --master-port 29501"
+    assert entry["command"][2] == f"echo $$ $(LONG); {VLLM} -tp $(TP) {flags} | tee $(LONG)"
 
 
 def test_sglang_gets_the_same_flags_on_every_pod():
@@ -149,7 +205,20 @@ def test_the_public_ray_manifest_is_left_alone():
         (argv("python -m vllm.entrypoints.openai.api_server -tp 2"), None, "workerTemplate: .*with `vllm serve`"),
         (argv(f"{VLLM} -tp 3"), None, "cannot be divided evenly over the role's 2 pods"),
         (argv(f"{VLLM} -tp $(TP) --nnodes 3"), None, "--nnodes is 3, but the role has 2 pods"),
-        (argv(f"{VLLM} -dp $(DP)"), None, "--data-parallel-size must be a literal whole number"),
+        (argv(f"{VLLM} -dp $(DP)"), None, "--data-parallel-size cannot be known: DP is not set"),
+        (argv(f"{VLLM} -dp 2 -dpm"), None, "needs two or more whole data-parallel ranks .* has 1"),
+        (argv(f"{VLLM} -tp 16 -dph"), None, "hybrid-lb needs a whole data-parallel rank on each pod"),
+        (argv(f"{VLLM} -dp 4 -dph -dpm"), None, "refuses --data-parallel-hybrid-lb together with .*multi-port"),
+        (argv(f"{VLLM} -dp 4 -dpm"), argv(f"{VLLM} -dp 4 -dpm --headless"), "together with --headless"),
+        (argv(f"{VLLM} -dp 2 -dpe -dpr 0"), None, "together with --data-parallel-start-rank"),
+        (argv(f"{VLLM} -dp 2 -dpe -dpl 2"), None, "--data-parallel-size-local must be 1"),
+        (argv(f"{VLLM} -tp 2 --grpc-port 9"), None, "workerTemplate: .*with --grpc-port cannot be --headless"),
+        (argv(f"{VLLM} -tp 2", pod={"dnsPolicy": "Default"}), None, "address does not resolve"),
+        (
+            template(command=["sh", "-c", "$(RUN)"], env=[{"name": "RUN", "value": f"{VLLM} -tp 2; true"}]),
+            None,
+            "ends inside a",
+        ),
         (argv(f"{VLLM} -dp 8 -dpl 2"), None, "--data-parallel-size is 8, but the role's 2 pods hold 4 ranks"),
         (argv(f"{VLLM} -dp 4 -dpe"), None, "--data-parallel-size is 4, but the role's 2 pods hold 2 ranks"),
         (argv(f"{VLLM} -tp 2"), argv(f"{SGLANG} --tp 2"), "the entry pod runs vllm and its workers run sglang"),

@@ -172,6 +172,14 @@ def test_the_hosts_of_a_tpu_slice_get_names_that_resolve():
     assert len(render(manifest(workers=1)).of_kind("Service")) == 1
 
 
+def test_tpu_hosts_on_the_hosts_network_ask_the_clusters_dns():
+    shape = role(workers=1, pod=template(pod={"hostNetwork": True}))
+
+    pods = render(serving(shape, plugins=[plugin("gpu-shaping", resource="google.com/tpu")])).pods
+
+    assert [pod["spec"]["dnsPolicy"] for pod in pods] == ["ClusterFirstWithHostNet"] * 2
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [

@@ -53,6 +53,9 @@ def counts(entry, workers=0, worker=None, **config):
         ("/opt/bin/python -m vllm.entrypoints.openai.api_server --model $(MODEL) -tp 2", [2]),
         (f"{SGLANG} --tp 4 --dp 2", [8]),
         (f"{SGLANG} --tp-size 16 --dp-size 16 --enable-dp-attention --ep-size 16", [8, 8]),
+        (f"{SGLANG} --tp 16 --attn-dp-size 16", [8, 8]),
+        ("python3 -m dynamo.sglang --model-path model --tp 4", [2, 2]),
+        ("python3 -m dynamo.vllm --model model -t 2 -pc 2", [4]),
         ("sglang serve --tensor-parallel-size=4 --pp-size 2", [4, 4]),
     ],
 )
@@ -102,18 +105,18 @@ def test_a_count_in_the_template_needs_no_reading():
     [
         (template(), 0, "found no vLLM or SGLang command in container 'main'"),
         (script("./serve.sh -tp 2"), 0, "found no vLLM or SGLang command"),
-        (script(f"{VLLM} -tp $TP"), 0, r"--tensor-parallel-size must be a literal whole number from 1, not '\$TP'"),
-        (argv(f"{VLLM} --pipeline-parallel-size=$(GROUP_SIZE)"), 1, "--pipeline-parallel-size must be a literal"),
-        (argv(f"{VLLM} -tp 0"), 0, "not '0'"),
+        (script(f"{VLLM} -tp $TP"), 0, "--tensor-parallel-size cannot be known: TP is not set"),
+        (argv(f"{VLLM} -tp $(WORKER_INDEX)"), 0, "not '0'"),
         (argv(f"{VLLM} -tp --enforce-eager"), 0, "not ''"),
-        (argv(f"{VLLM} -tp 2 --config engine.yaml"), 0, "'--config engine.yaml' may hold parallelism flags"),
-        (script(f"{VLLM} -tp 2 $EXTRA"), 0, r"'\$EXTRA' may hold"),
-        (script(f"{VLLM} --enforce-eager ${{EXTRA}}"), 0, "may hold"),
-        (script(f"{VLLM} --$KIND-parallel-size 2"), 0, "may hold"),
-        (script('vllm serve "$@" --port 80'), 0, "may hold"),
-        (script("vllm serve $EVERYTHING"), 0, "may hold"),
-        (script("A='model -tp 2'; vllm serve $A --port 80"), 0, "may hold"),
-        (script(f"{VLLM} --odd-switch $A", env=[{"name": "A", "value": "-tp 2"}]), 0, "may hold"),
+        (argv(f"{VLLM} -tp 2 --config engine.yaml"), 0, "cannot be read: --config names a file"),
+        (argv("python -m dynamo.sglang --disagg-config c.yaml"), 0, "--disagg-config names a file"),
+        (script(f"{VLLM} -tp 2 $EXTRA"), 0, "flags that cannot be read: EXTRA is not set"),
+        (script(f"{VLLM} -ep ${{EXTRA}}"), 0, "cannot be read: EXTRA"),
+        (script(f"{VLLM} --$KIND-parallel-size 2"), 0, "cannot be read: KIND"),
+        (script('vllm serve "$@" --port 80'), 0, r"cannot be read: \$@"),
+        (script("vllm serve $EVERYTHING"), 0, "cannot be read: EVERYTHING"),
+        (script(f"A=; test -f x && A='-tp 2'; {VLLM} --odd-switch $A"), 0, "may or may not change A"),
+        (script(f"for R in 0 1; do {VLLM} -dp 2 -dpn $R & done; wait"), 0, "starts its ranks in a loop"),
         (script(f"{VLLM} -tp 2 & {VLLM} -tp 4"), 0, "starts an engine in 2 places"),
         (script(f"{VLLM} -tp '2"), 0, "script cannot be read: a ' is never closed"),
         (argv(f"{VLLM} -tp 4"), 2, "--tensor-parallel-size 4 cannot be divided evenly over the role's 3 pods"),
@@ -121,7 +124,8 @@ def test_a_count_in_the_template_needs_no_reading():
         (argv(f"{VLLM} -tp 2 -dp 3"), 1, "--tensor-parallel-size 2 x --data-parallel-size 3 cannot be divided"),
         (argv(f"{VLLM} -dp 2 -dpl 2"), 1, "--data-parallel-size 2 cannot be divided over the role's 2 pods"),
         (argv(f"{VLLM} -tp 8 --nnodes 4"), 1, "--nnodes is 4, but the role has 2 pods"),
-        (argv(f"{SGLANG} --tp 4 --dp 2"), 1, "only with --enable-dp-attention"),
+        (argv(f"{SGLANG} --tp 4 --dp 2"), 1, "over pods; use --attn-dp-size"),
+        (argv(f"{SGLANG} --tp 4 --dp 2 --attn-dp 2"), 0, "or --attn-dp-size, not both"),
     ],
 )
 def test_what_cannot_be_read_or_divided_is_an_error(pod, workers, message):
@@ -170,7 +174,7 @@ def test_words_are_split_and_unquoted_as_a_real_shell_does():
 
     printed = subprocess.run(["sh", "-c", "\necho\n".join(lines)], capture_output=True, text=True, check=True).stdout
 
-    ours = ["".join(f"{word.text}@" for word in simple_commands(line)[0][2:]) for line in lines]
+    ours = ["".join(f"{word.text}@" for word in simple_commands(line)[0].words[2:]) for line in lines]
     assert ours == printed.split("\n")
 
 
@@ -178,7 +182,7 @@ def test_any_text_is_either_split_or_refused():
     rng, outcomes = random.Random(2), set()
     for text in ["$(" * 5000, *("".join(rng.choices("a1 \n\\'\"`$(){}<>&|;#-", k=12)) for _ in range(2000))]:
         try:
-            ends = [word.end for command in simple_commands(text) for word in command]
+            ends = [word.end for command in simple_commands(text) for word in command.words]
         except ScriptError:
             outcomes.add("refused")
         else:

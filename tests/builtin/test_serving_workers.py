@@ -30,7 +30,7 @@ def split(worker, entry=None):
         ([HYBRID], True),
         (["--data-parallel-external-lb"], True),
         (["--data-parallel-rank=$(WORKER_INDEX)"], True),
-        (["--data-parallel-multi-port-external-lb"], True),
+        (["--data-parallel-multi-port-external-lb", "--data-parallel-size=4"], True),
         ([], False),
         (["--data-parallel-rank=$(WORKER_INDEX)", "--headless"], False),
     ],
