@@ -44,7 +44,7 @@ class Selection:
     def check(self, overview: Overview) -> None:
         """Refuses a role, a group or a container that there is not."""
         pods = overview.pods
-        roles = {each["name"] for each in overview.serving["spec"]["template"]["roles"]}
+        roles = {each["name"] for each in overview.written_roles}
         roles |= {pod.place[1] for pod in pods if pod.place}
         for role in set(self.roles) - roles:
             raise UserError(f"{overview.name} has no role {role!r}" + suggest(role, roles))

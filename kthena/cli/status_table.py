@@ -23,7 +23,7 @@ def table_lines(overviews: Sequence[Overview], *, with_namespace: bool) -> list[
 
 
 def _row(overview: Overview) -> tuple[str, ...]:
-    groups = f"{overview.status.get('availableReplicas', 0)}/{overview.serving['spec'].get('replicas', 1)}"
+    groups = f"{overview.status.get('availableReplicas', 0)}/{overview.wanted_groups}"
     images = ",".join(dict.fromkeys(map(_short, overview.images())))
     state = overview.state if overview.spec_seen else "Unseen"
     devices = ", ".join(f"{count} {_short(name)}" for name, count in overview.devices().items())
@@ -36,7 +36,7 @@ def _short(name: str) -> str:
 
 
 def _rollout(overview: Overview) -> str:
-    updated, wanted = overview.status.get("updatedReplicas", 0), overview.serving["spec"].get("replicas", 1)
+    updated, wanted = overview.status.get("updatedReplicas", 0), overview.wanted_groups
     return "failed" if overview.steering.failure else f"{updated}/{wanted} updated"
 
 

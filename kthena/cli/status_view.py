@@ -62,6 +62,15 @@ class Overview:
         return str((find_condition(self.serving, "Reconciling") or {}).get("reason", "Unknown"))
 
     @property
+    def wanted_groups(self) -> int:
+        return int(self.serving.get("spec", {}).get("replicas", 1))
+
+    @property
+    def written_roles(self) -> list[Object]:
+        """The CRD requires no spec."""
+        return list(self.serving.get("spec", {}).get("template", {}).get("roles") or ())
+
+    @property
     def status(self) -> Object:
         status: Object = self.serving.get("status") or {}
         return status
@@ -136,7 +145,7 @@ class Overview:
     def progress(self) -> str:
         status, steering = self.status, self.steering
         parts = [
-            f"{status.get('updatedReplicas', 0)} of {self.serving['spec'].get('replicas', 1)} groups updated",
+            f"{status.get('updatedReplicas', 0)} of {self.wanted_groups} groups updated",
             f"{status.get('availableReplicas', 0)} available",
         ]
         for each in self.revisions() if len(self.revisions()) > 1 or self.record.routed else ():
@@ -152,10 +161,8 @@ class Overview:
     def images(self) -> list[str]:
         """Of each pod's first container, or of the templates' while there is no pod."""
         alike = {(pod.revision, pod.place[1], pod.place[3] == 0): pod for pod in self.staying_pods if pod.place}
-        roles = self.serving["spec"].get("template", {}).get("roles") or ()
-        templates = [pod.body for pod in alike.values()] or [role.get("entryTemplate", {}) for role in roles]
-        firsts = (first for each in templates for first in (each.get("spec", {}).get("containers") or [])[:1])
-        return sorted({each["image"] for each in firsts if each.get("image")})
+        templates = [pod.body for pod in alike.values()] or [role["entryTemplate"] for role in self.written_roles]
+        return sorted(set(filter(None, map(_first_image, templates))))
 
     def devices(self) -> dict[str, int]:
         return dict(sorted(held_devices(self.pods).items()))
@@ -190,6 +197,14 @@ class Overview:
             "status": self.status,
             "groups": self.groups_json(),
         }
+
+
+def _first_image(template: object) -> str:
+    """The CRD has no schema for a template, so without the webhook it may hold anything."""
+    match template:
+        case {"spec": {"containers": [{"image": str(image)}, *_]}}:
+            return image
+    return ""
 
 
 def is_abandoned(group: ObservedGroup, replica: ObservedReplica) -> bool:

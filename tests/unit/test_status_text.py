@@ -6,9 +6,11 @@ from dataclasses import replace
 import pytest
 from rich.console import Console
 
+from kthena.cli.log_sources import Selection
 from kthena.cli.screen import fitted, whole
 from kthena.cli.status_table import table_lines
 from kthena.cli.status_text import status_lines
+from kthena.cli.status_view import Overview
 from kthena.cli.troubles import Told, explained
 from kthena.k8s.kinds import POD
 from kthena.sandbox.pod_status import creating_status, running_status, waiting_status
@@ -193,3 +195,14 @@ def test_a_rollout_is_done_while_a_pod_that_was_given_up_is_still_there():
     assert "llm-0-server-0-0" in simulation.server.objects[POD] and overview.rolled_out
     assert [each["state"] for each in overview.groups_json()] == ["Abandoned", "Ready"]
     assert overview.images() == ["app:v2"]
+
+
+@pytest.mark.parametrize("containers", [None, ["main"], {"name": "main"}, [{"name": "main", "image": 5}]])
+def test_an_invalid_model_that_the_crd_admits_is_shown(containers):
+    written = serving(role(pod={"spec": {"containers": containers}})) if containers else {}
+    metadata = {"name": "llm", "namespace": "default", "uid": "1", "generation": 1}
+    overview = Overview.of(written | {"metadata": metadata}, [], None)
+
+    Selection().check(overview)
+    assert "0 of 1 groups updated" in text_of(overview) and overview.as_json()["images"] == []
+    assert " 0/1 " in table_lines([overview], with_namespace=True)[1].text.plain
