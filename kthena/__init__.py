@@ -20,6 +20,7 @@ from kthena.plugins.roles import Pace, RoleState, Start
 from kthena.plugins.routing import Drain, Picker, Route
 from kthena.plugins.stamps import stamp
 from kthena.plugins.steering import Check, Rollout, Step
+from kthena.plugins.translation import SourceStatus, Translation
 from kthena.plugins.yaml_text import load_yaml
 
 __all__ = [
@@ -64,8 +65,10 @@ __all__ = [
     "Rollout",
     "Route",
     "ServingContext",
+    "SourceStatus",
     "Start",
     "Step",
+    "Translation",
     "container",
     "containers",
     "effective_requests",

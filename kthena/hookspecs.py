@@ -24,6 +24,7 @@ from kthena.plugins.results import Condition, Event, Gang, Pod
 from kthena.plugins.roles import Pace, Start
 from kthena.plugins.routing import Drain, Picker, Route
 from kthena.plugins.steering import Check, Rollout, Step
+from kthena.plugins.translation import SourceStatus, Translation
 
 hookspec = pluggy.HookspecMarker(PROJECT)
 
@@ -190,7 +191,8 @@ def pin_replica(ctx: RoleContext) -> str | None:
 def serving_companions(ctx: ServingContext) -> Iterable[dict[str, Any]] | None:
     """Returns the objects that the ModelServing needs once, or once for each revision in `ctx.groups`.
 
-    It is called on every pass, with the live config, while the spec is valid and not stopped.
+    It is called on every pass, with the live config, while the spec is valid and not stopped. A plugin that shaped a
+    revision which is still in use is also asked with the config that it had then.
     """
 
 
@@ -286,4 +288,30 @@ def on_event(event: Event, ctx: Context) -> Any:
 
     It runs in a thread with a time limit, one event after another. It is best effort: it delays nothing, a failure is
     only logged, and events are dropped if it falls far behind or the controller stops.
+    """
+
+
+# Other kinds. These are called on a plugin that declares `translates`, with no config and outside any chain.
+
+
+@hookspec(firstresult=True)
+def translate(source: dict[str, Any], live: bool, current: dict[str, Any] | None) -> Translation:
+    """Gives the ModelServing for an object of that kind.
+
+    `live` is false in `kthena convert`, where no server has checked the object. `current` is the ModelServing that it
+    already owns, if any. pydantic's `ValidationError` is shown field by field, as the source's fault. After a failure,
+    the ModelServing stays as it is.
+    """
+
+
+@hookspec(firstresult=True)
+def translate_status(source: dict[str, Any], serving: dict[str, Any]) -> SourceStatus:
+    """Gives the object's status. It is called only while the ModelServing's status is about its present spec."""
+
+
+@hookspec
+def translate_references(obj: dict[str, Any], names: Collection[str]) -> Iterable[Problem] | None:
+    """In `kthena convert`, edits a document so that what meant the objects in `names` means their ModelServings.
+
+    It is called for each document that is printed, the new ModelServings included. It returns notes for the user.
     """

@@ -12,12 +12,13 @@ class LwsStandardLabels(Plugin):
     def on_pod_create(self, pod: Pod, ctx: PodContext) -> None:
         owners = ctx.model_serving.metadata.owner_references
         name = next((owner["name"] for owner in owners if owner.get("kind") == "LeaderWorkerSet"), None)
-        if name is None:
-            return
-        group_key = hashlib.sha1(f"{name}-{ctx.group_index}".encode(), usedforsecurity=False).hexdigest()
-        pod["metadata"]["labels"] |= {
-            PREFIX + "name": name,
-            PREFIX + "group-index": str(ctx.group_index),
-            PREFIX + "worker-index": str(ctx.worker_index),
-            PREFIX + "group-key": group_key,
-        }
+        if name is not None:
+            pod["metadata"]["labels"] |= {PREFIX + "name": name, **group_labels(name, ctx)}
+
+
+def group_labels(name: str, ctx: PodContext) -> dict[str, str]:
+    return {
+        PREFIX + "group-index": str(ctx.group_index),
+        PREFIX + "worker-index": str(ctx.worker_index),
+        PREFIX + "group-key": hashlib.sha1(f"{name}-{ctx.group_index}".encode(), usedforsecurity=False).hexdigest(),
+    }

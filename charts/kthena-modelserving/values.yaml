@@ -26,6 +26,7 @@ watchNamespaces: []
 arguments: []
 pluginSettingsFile: ''
 runAsUser: 65532
+translate: []
 rules:
   cluster:
   - apiGroups:
@@ -374,6 +375,35 @@ rules:
     - get
     - list
     - watch
+  translate:
+    leaderworkerset:
+    - apiGroups:
+      - leaderworkerset.x-k8s.io
+      resources:
+      - leaderworkersets
+      verbs:
+      - get
+      - list
+      - watch
+    - apiGroups:
+      - leaderworkerset.x-k8s.io
+      resources:
+      - leaderworkersets/status
+      verbs:
+      - patch
+    - apiGroups:
+      - leaderworkerset.x-k8s.io
+      resources:
+      - leaderworkersets/finalizers
+      verbs:
+      - update
+    - apiGroups:
+      - workload.serving.volcano.sh
+      resources:
+      - modelservings
+      verbs:
+      - create
+      - update
 pluginCrds:
 - apiVersion: apiextensions.k8s.io/v1
   kind: CustomResourceDefinition

@@ -45,6 +45,8 @@ STOP = PREFIX + "stop"
 RESTARTED_AT = PREFIX + "restarted-at"
 ROLLOUT_REQUEST = PREFIX + "rollout-request"
 PROGRESS_DEADLINE = PREFIX + "progress-deadline-seconds"
+# On a translated one: the labels and annotations that came from its source, so that they can go with it too.
+TRANSLATED_KEYS = PREFIX + "translated-keys"
 
 # Annotations that the controller puts on children.
 READY_HOOKS_REQUIRED = PREFIX + "ready-hooks-required"

@@ -9,7 +9,7 @@ import importlib_metadata
 import typer
 
 from kthena.api.problems import UserError
-from kthena.cli import diff, local, logs, manifests, offline, plugins, rollout, run, scaffold, status
+from kthena.cli import convert, diff, local, logs, manifests, offline, plugins, rollout, run, scaffold, status
 from kthena.cli import options as opt
 from kthena.cli.go_flags import GoStyleCommand
 from kthena.cli.kubectl_habits import ForwardingGroup
@@ -55,6 +55,7 @@ for command in (
     offline.render,
     offline.validate,
     diff.diff,
+    convert.convert,
     status.status,
     logs.logs,
     plugins.plugins,

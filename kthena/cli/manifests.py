@@ -11,6 +11,7 @@ from kthena.api.problems import UserError
 from kthena.cli import options as opt
 from kthena.cli.output import ObjectFormat, plugin_output_aside, print_json, printable, to_yaml
 from kthena.install.manifests import DEFAULT_IMAGE, DEFAULT_NAMESPACE, DEFAULT_USER, SETTINGS_SECRET, Install
+from kthena.plugins.translator import translators
 
 
 def manifests(
@@ -29,6 +30,7 @@ def manifests(
     run_as_user: Annotated[
         str, typer.Option(metavar="UID|none", help="The controller's user. On OpenShift, which assigns one, say none.")
     ] = str(DEFAULT_USER),
+    translate: opt.Translate = None,
     helm_values: Annotated[
         bool, typer.Option("--helm-values", help="Print the chart's values for the same install.")
     ] = False,
@@ -48,6 +50,7 @@ def manifests(
     flags = opt.PluginFlags(plugin, default_plugins, allow_plugins, plugin_settings)
     with plugin_output_aside():
         registry = flags.registry()
+        followed = [each.instance.name for each in translators(registry, opt.translated(translate))]
         notes = [
             f"{each.error}; it gets no rights"
             for each in registry.all()
@@ -62,7 +65,9 @@ def manifests(
         print(printable(note), file=sys.stderr)
     arguments = replace(flags, plugin_settings=None).arguments()
     settings_file = plugin_settings.name if plugin_settings else ""
-    install = Install(registry, image, namespace, replicas, crd, webhook, served, arguments, settings_file, user)
+    install = Install(
+        registry, image, namespace, replicas, crd, webhook, served, arguments, settings_file, user, followed
+    )
     if output is ObjectFormat.YAML:
         print(to_yaml([install.helm_values()] if helm_values else install.objects()), end="")
     else:

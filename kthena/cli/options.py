@@ -49,10 +49,18 @@ AllowPlugins = Annotated[
 PluginSettings = Annotated[
     Path | None, typer.Option("--plugin-settings", metavar="FILE", help="The operator's settings.")
 ]
+Translate = Annotated[
+    list[str] | None,
+    typer.Option("--translate", metavar="A,B", help="Follow these plugins' kinds, such as leaderworkerset."),
+]
 
 
 def split(names: str) -> list[str]:
     return [name.strip() for name in names.split(",") if name.strip()]
+
+
+def translated(written: list[str] | None) -> list[str]:
+    return list(dict.fromkeys(split(",".join(written or ()))))
 
 
 def namespaces(flag: str, written: list[str] | None) -> list[str]:

@@ -77,6 +77,7 @@ def _describe(installed: Installed, registry: Registry, output: Format) -> None:
         "crds": [each["metadata"]["name"] for each in declares.crds],
         "derived": [kind.resource for kind in declares.derived],
         "replaceable": [kind.resource for kind in declares.replaceable],
+        "translates": [declares.translates.resource] if declares.translates else [],
         "routesTraffic": bool(plugin.routes_traffic),
         "listedOnce": bool(declares.listed_once),
         "takesNoRoles": bool(declares.takes_no_scope or declares.takes_no_roles),
@@ -103,7 +104,7 @@ def _describe(installed: Installed, registry: Registry, output: Format) -> None:
 
 
 def _declaration_rows(details: Object) -> Iterator[tuple[str, str]]:
-    for key in ("hooks", "reads", "writes", "crds", "derived", "replaceable"):
+    for key in ("hooks", "reads", "writes", "crds", "derived", "replaceable", "translates"):
         if details[key] or key in ("hooks", "reads", "writes"):
             yield f"{key.title()}:", ", ".join(details[key]) or "-"
     if traits := [words for key, words in _TRAITS.items() if details[key]]:

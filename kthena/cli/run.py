@@ -18,6 +18,7 @@ from kthena.cli import options as opt
 from kthena.cli.connection import connected
 from kthena.cli.log_setup import configure_logs
 from kthena.cli.output import Format, printable
+from kthena.plugins.translator import translators
 
 if TYPE_CHECKING:
     from kthena.client.client import Client
@@ -49,6 +50,7 @@ def run(
         float, typer.Option(min=0.01, metavar="SECONDS", help="The limit for a hook that does I/O.")
     ] = 60,
     crash_logs: Annotated[bool, typer.Option(help="Keep the last lines of a crashed container's log.")] = True,
+    translate: opt.Translate = None,
     plugin: opt.ExtraPlugins = None,
     default_plugins: opt.DefaultPlugins = None,
     allow_plugins: opt.AllowPlugins = None,
@@ -82,7 +84,8 @@ def run(
     for notice in ctx.meta[go_flags.NOTICES]:
         log.warning("%s", notice)
     registry = opt.PluginFlags(plugin, default_plugins, allow_plugins, plugin_settings).registry()
-    options = Options(opt.namespaces("--namespace", namespace), workers, hook_timeout, crash_logs)
+    followed = translators(registry, opt.translated(translate))
+    options = Options(opt.namespaces("--namespace", namespace), workers, hook_timeout, crash_logs, followed)
     named: dict[str, Any] = {
         "port": port,
         "timeout": webhook_timeout,
@@ -146,5 +149,8 @@ async def _list_writes(manager: "Manager", client: "Client") -> None:
         for key in keys:
             for line in await manager.preview(key) or ["nothing to do"]:
                 print(printable(f"{key[0]}/{key[1]}: {line}"))
+        for translation in manager.translations:
+            for line in await translation.preview():
+                print(printable(line))
     if not keys:
         print("There is no ModelServing.")

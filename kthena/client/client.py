@@ -37,6 +37,7 @@ _MAX_THROTTLED_TRIES = 8
 # A path's namespace, and its end as far as the resource.
 _SCOPE = re.compile(r"/namespaces/([^/]+)/[^/]+")
 _STRICT = {"fieldValidation": "Strict", "fieldManager": "kthena"}
+_PRUNING = _STRICT | {"fieldValidation": "Ignore"}
 
 Params = Mapping[str, str]
 
@@ -105,14 +106,17 @@ class Client:
         query = {key: value for key, value in (params or {}).items() if key != "labelSelector"} | {"limit": "1"}
         return int((await self.request("GET", _path(kind, namespace), params=query))["metadata"]["resourceVersion"])
 
-    async def create(self, kind: Kind, namespace: str | None, body: Object, *, dry_run: bool = False) -> Object:
+    async def create(
+        self, kind: Kind, namespace: str | None, body: Object, *, dry_run: bool = False, prune: bool = False
+    ) -> Object:
+        """With `prune`, here and in `update`, the server drops unknown fields in place of refusing them."""
         data = orjson.Fragment(go_json(body)) if kind == CONTROLLER_REVISION else body
-        return await self.request(
-            "POST", _path(kind, namespace), data, _STRICT | ({"dryRun": "All"} if dry_run else {})
-        )
+        params = (_PRUNING if prune else _STRICT) | ({"dryRun": "All"} if dry_run else {})
+        return await self.request("POST", _path(kind, namespace), data, params)
 
-    async def update(self, kind: Kind, namespace: str | None, body: Object) -> Object:
-        return await self.request("PUT", _path(kind, namespace, body["metadata"]["name"]), body, _STRICT)
+    async def update(self, kind: Kind, namespace: str | None, body: Object, *, prune: bool = False) -> Object:
+        path = _path(kind, namespace, body["metadata"]["name"])
+        return await self.request("PUT", path, body, _PRUNING if prune else _STRICT)
 
     async def patch(self, kind: Kind, namespace: str | None, name: str, patch: Any, subresource: str = "") -> Object:
         """A merge patch, or a JSON patch when given a list."""

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 from kthena.api.names import Label
-from kthena.k8s.kinds import POD
+from kthena.k8s.kinds import CONFIG_MAP, POD
 from kthena.k8s.objects import digest
 from kthena.plan.actions import Write
 from kthena.state.pods import PodView, Trouble
@@ -118,7 +118,7 @@ def _trouble(write: Write) -> Trouble:
         why = "it keeps going away before it is ready; find what deletes it"
     elif write.companion:
         why = f"plugin {write.companion.plugin!r} returns something else on each call, or someone keeps undoing it"
-    elif write.verb == "update":
+    elif write.verb == "update" and write.kind == CONFIG_MAP:
         why = "a plugin's rollout state differs on each call, or someone keeps undoing it"
     else:
         why = "someone keeps undoing it"

@@ -64,6 +64,8 @@ class Caches:
         self.holdings: dict[tuple[ServingKey, str | None], Holdings] = {}
         """By owner's name and uid. `None` has the objects that carry the name label and have no controller."""
         self.readers = Readers()
+        self.on_serving: list[Callable[[ServingKey], None]] = []
+        """They hear of each change to a ModelServing, its status included."""
         self._informers: dict[Watch, tuple[Informer, asyncio.Task[None]]] = {}
         self._on_settled: dict[Watch, list[Callable[[], None]]] = {}
         self._used: set[Watch] = set()
@@ -186,8 +188,11 @@ class Caches:
             return
         if watch.kind == CRD and watch.name:
             self._kind_changed(watch.name)
-        elif watch.kind == MODEL_SERVING and not _only_status_differs(old, new):
-            self._wake([(view.namespace, view.name)])
+        elif watch.kind == MODEL_SERVING:
+            for listener in self.on_serving:
+                listener((view.namespace, view.name))
+            if not _only_status_differs(old, new):
+                self._wake([(view.namespace, view.name)])
         for name in (watch.name,) if watch.follows else (view.name, None):
             self._wake(self.readers.of(Read(watch.kind, view.namespace or None, name)))
 

@@ -19,6 +19,7 @@ from kthena.controller.readers import ServingKey
 from kthena.controller.reconciler import Reconciler
 from kthena.controller.status_writes import status_differs
 from kthena.controller.threads import in_thread
+from kthena.controller.translation import TranslationReconciler
 from kthena.controller.world import CachedWorld
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
 from kthena.k8s.objects import Object
@@ -26,6 +27,7 @@ from kthena.plan.cache import Cache
 from kthena.plan.planner import Plan, plan, status_after
 from kthena.plugins.cluster import UnreadableError
 from kthena.plugins.registry import Registry
+from kthena.plugins.translator import Translator
 from kthena.state.record_format import NewerRecordError
 from kthena.state.snapshot import Outcome, Outcomes, Snapshot
 
@@ -42,6 +44,7 @@ class Options:
     workers: int = 16
     hook_timeout: float = DEFAULT_TIMEOUT_SECONDS
     keeps_log_tails: bool = True
+    translators: Sequence[Translator] = ()
 
 
 class Manager:
@@ -63,6 +66,9 @@ class Manager:
             self.queue.is_crowded,
             keeps_log_tails=options.keeps_log_tails,
         )
+        self.translations = [
+            TranslationReconciler(client, self.caches, each, self._recorder) for each in options.translators
+        ]
 
     async def _reconcile(self, key: ServingKey) -> Result:
         started = time.perf_counter()
@@ -111,7 +117,8 @@ class Manager:
     async def run(self) -> None:
         """Reconciles until it is cancelled."""
         log.info("reconciling ModelServings in %s", ", ".join(self.caches.namespaces) or "all namespaces")
-        await asyncio.gather(self.queue.run(), self._recorder.run(), self.reconciler.events.run())
+        translations = (each.run() for each in self.translations)
+        await asyncio.gather(self.queue.run(), self._recorder.run(), self.reconciler.events.run(), *translations)
 
     def serving_keys(self) -> list[ServingKey]:
         stores = [self.caches.stores[watch] for watch in self._core_watches() if watch.kind == MODEL_SERVING]

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from kthena.api.crd import crd
 from kthena.api.names import MODEL_SERVING
-from kthena.install.rbac import read_rules, rules
+from kthena.install.rbac import read_rules, rules, translation_rules
 from kthena.k8s.objects import Object
 from kthena.plugins.registry import Registry
+from kthena.plugins.translator import translating
 
 NAME = "kthena-modelserving"
 DEFAULT_NAMESPACE = "kthena-system"
@@ -52,6 +53,7 @@ class Install:
     """The key of the plugin settings in their Secret, which the operator creates."""
     run_as_user: int | None = DEFAULT_USER
     """`None` leaves it to the cluster, as OpenShift requires, or else to the image."""
+    translate: Sequence[str] = ()
 
     def objects(self) -> list[Object]:
         namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.namespace}}
@@ -76,10 +78,12 @@ class Install:
             "arguments": list(self.arguments),
             "pluginSettingsFile": self.settings_file,
             "runAsUser": self.run_as_user,
+            "translate": list(self.translate),
             "rules": {
                 "cluster": rules(self.registry, namespaced=False),
                 "namespaced": rules(self.registry, namespaced=True),
                 "own": read_rules(self.registry),
+                "translate": {name: translation_rules(kind) for name, kind in translating(self.registry).items()},
             },
             "pluginCrds": self.plugin_crds(),
         }
@@ -87,12 +91,13 @@ class Install:
     def access(self) -> list[Object]:
         """The account, and the least that it must be allowed."""
         declared = self.helm_values()["rules"]
+        namespaced = declared["namespaced"] + [rule for name in self.translate for rule in declared["translate"][name]]
         cluster, own = list(declared["cluster"]), _kept_by_name("coordination.k8s.io", "leases", NAME)
         if self.watch_namespaces:
             # Plugins look in the controller's namespace too, for presets and the like.
             own += declared["own"]
         else:
-            cluster += declared["namespaced"]
+            cluster += namespaced
         if self.with_webhook:
             own += _kept_by_name("", "secrets", CERTIFICATE_SECRET)
             configuration = cluster_wide(WEBHOOK_NAME, self.namespace)
@@ -101,7 +106,7 @@ class Install:
             _object("v1", "ServiceAccount", NAME, self.namespace),
             *self._granted(cluster_wide(NAME, self.namespace), None, cluster),
             *self._granted(f"{NAME}-own", self.namespace, own),
-            *(each for served in self.watch_namespaces for each in self._granted(NAME, served, declared["namespaced"])),
+            *(each for served in self.watch_namespaces for each in self._granted(NAME, served, namespaced)),
         ]
 
     def _granted(self, name: str, namespace: str | None, allowed: list[Object]) -> list[Object]:
@@ -121,6 +126,7 @@ class Install:
         flags += ["--enable-webhook"] * self.with_webhook
         flags += [f"--namespace={each}" for each in self.watch_namespaces]
         flags += [f"--plugin-settings={SETTINGS_FOLDER}/{self.settings_file}"] * bool(self.settings_file)
+        flags += [f"--translate={each}" for each in self.translate]
         return [*flags, *self.arguments]
 
     def _deployment(self) -> Object:

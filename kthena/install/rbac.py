@@ -56,3 +56,16 @@ def read_rules(registry: Registry) -> list[Object]:
     kinds = {kind for each in registry.all() if each.plugin for kind in each.plugin.reads if kind.namespaced}
     resources = sorted({(kind.group, kind.plural) for kind in kinds})
     return [{"apiGroups": [group], "resources": [plural], "verbs": list(_READ)} for group, plural in resources]
+
+
+def translation_rules(kind: Kind) -> list[Object]:
+    """What `--translate` adds. The ModelServing's owner reference blocks deletion, which takes the finalizers."""
+    needs = (
+        (kind, "", _READ),
+        (kind, "/status", ("patch",)),
+        (kind, "/finalizers", ("update",)),
+        (MODEL_SERVING, "", ("create", "update")),
+    )
+    return [
+        {"apiGroups": [of.group], "resources": [of.plural + part], "verbs": list(verbs)} for of, part, verbs in needs
+    ]

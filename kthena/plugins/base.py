@@ -79,6 +79,8 @@ class Plugin(ConfigModel):
     crds: ClassVar[tuple[dict[str, Any], ...]]
     """CustomResourceDefinitions of kinds in `writes` that are its own. They are installed with the controller. Give
     them no status subresource: a companion of such a kind is written with its `status`."""
+    translates: ClassVar[Kind]
+    """The kind that `translate` turns into ModelServings. The controller gets rights to it only with `--translate`."""
     grants: ClassVar[tuple[Grant, ...]] = ()
     """Rights that its companions hand to others. The controller's own RBAC includes them."""
     routes_traffic: ClassVar[bool] = False

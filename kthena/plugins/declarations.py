@@ -19,6 +19,7 @@ class Declarations(NamedTuple):
     derived: tuple[Kind, ...] = ()
     replaceable: tuple[Kind, ...] = ()
     crds: tuple[Object, ...] = ()
+    translates: Kind | None = None
     listed_once: bool | str = False
     takes_no_scope: bool | str = False
     takes_no_roles: bool | str = False
@@ -46,6 +47,10 @@ def _written(plugin: type[Plugin]) -> Iterator[tuple[str, Any, str | None]]:
         if name == "crds":
             fits = isinstance(value, tuple) and all(_defines(item, plugin.writes) for item in value)
             yield name, value, None if fits else "a class-level tuple of CRDs, as dicts, of kinds in writes"
+        elif name == "translates":
+            fits = value is None and name not in plugin.model_fields
+            fits |= isinstance(value, Kind) and value.namespaced
+            yield name, value, None if fits else "a class-level kthena.Kind that is namespaced"
         elif isinstance(default, tuple):
             fits = isinstance(value, tuple) and all(isinstance(item, Kind) for item in value)
             yield name, value, None if fits else "a class-level tuple of kthena.Kind"

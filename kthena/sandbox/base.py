@@ -1,6 +1,7 @@
 """What every sandbox has: a control plane, the CRDs and the controller."""
 
 import json
+import re
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
@@ -17,6 +18,7 @@ from kthena.install.manifests import DEFAULT_NAMESPACE, Install
 from kthena.k8s.kinds import CRD, POD, Kind
 from kthena.k8s.objects import Object, find_condition
 from kthena.plugins.registry import Registry
+from kthena.plugins.translator import translating
 from kthena.sandbox import webhook
 from kthena.sandbox.api import Api, wait_for
 from kthena.sandbox.control_plane import CONTROLLER_USER, ControlPlane
@@ -71,8 +73,19 @@ class BaseSandbox(ABC):
         self.install_crds(Install(registry).plugin_crds())
         self._stand_in_for(kinds)
         self.api.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": DEFAULT_NAMESPACE}})
-        for each in Install(registry).access():
+        self._admitted = registry
+        self._grant(Install(registry))
+
+    def _grant(self, install: Install) -> None:
+        for each in install.access():
             self.api.apply(each)
+
+    def _allow_translating(self, flags: Sequence[str]) -> None:
+        words = re.findall(r"--translate[= ](\S+)", " ".join(map(str, flags)))
+        kinds = {name: kind for name, kind in translating(self._admitted).items() if name in ",".join(words).split(",")}
+        if kinds:
+            self._stand_in_for(kinds.values())
+            self._grant(Install(self._admitted, translate=list(kinds)))
 
     def _stand_in_for(self, kinds: Iterable[Kind]) -> None:
         self.install_crds(stand_in_crds(kind for kind in kinds if not self._serves(kind)))
@@ -104,6 +117,7 @@ class BaseSandbox(ABC):
         """Runs `kthena run` with these flags, in place of the controller that is running."""
         self.stop_controller()
         self.controller_flags = flags
+        self._allow_translating(flags)
         # Flags that decide about the webhook themselves have the last word.
         with_webhook = self._webhook and not any("enable-webhook" in str(flag) for flag in flags)
         served = webhook.register(self.api, self.plane, self._registry) if with_webhook else []

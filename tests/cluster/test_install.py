@@ -25,8 +25,8 @@ def by_identity(text):
 def test_the_chart_gives_the_same_objects(tmp_path, customised):
     (tmp_path / "settings.yaml").write_text("endpoint-picker: {allowClusterScoped: true}")
     options = ["--image=example.com/kthena:1", "--replicas=3", "--no-crd", "--no-webhook", "--watch-namespace=a,123"]
-    options += ["--allow-plugins=endpoint-picker", f"--plugin-settings={tmp_path}/settings.yaml"]
-    options += ["--run-as-user=1000680000"]
+    options += ["--allow-plugins=endpoint-picker,leaderworkerset", f"--plugin-settings={tmp_path}/settings.yaml"]
+    options += ["--run-as-user=1000680000", "--translate=leaderworkerset"]
     flags = ["--namespace=serving", *(options if customised else [])]
     printed = by_identity(kthena("manifests", *flags).stdout)
     (tmp_path / "values.yaml").write_text(kthena("manifests", "--helm-values", *flags).stdout if customised else "")
@@ -50,6 +50,24 @@ def test_the_user_can_be_left_to_the_cluster_and_is_still_not_root():
         assert pod["securityContext"] == {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
     # The kubelet cannot tell that a user given by name is not root, and would refuse the pod.
     assert re.findall(r"(?m)^USER (.*)", (CHART.parent.parent / "Dockerfile").read_text())[-1] == "65532"
+
+
+def test_the_rights_to_translate_come_only_with_the_flag():
+    def access(text):
+        objects = by_identity(text)
+        rules = objects["ClusterRole", None, "kthena-modelserving"]["rules"]
+        pod = objects["Deployment", "kthena-system", "kthena-modelserving"]["spec"]["template"]["spec"]
+        rights = {(verb, resource) for rule in rules for verb in rule["verbs"] for resource in rule["resources"]}
+        return rights | set(pod["containers"][0]["args"])
+
+    off = access(kthena("manifests").stdout)
+    on = access(helm("template", "any", CHART, "-n", "kthena-system", "--set", "translate={leaderworkerset}"))
+
+    assert on - off == {
+        *((verb, "leaderworkersets") for verb in ("get", "list", "watch")),
+        *(("patch", "leaderworkersets/status"), ("update", "leaderworkersets/finalizers")),
+        *(("create", "modelservings"), ("update", "modelservings"), "--translate=leaderworkerset"),
+    }
 
 
 def test_root_is_refused_as_the_user():

@@ -1,8 +1,11 @@
 """What only a running container can show about the pods that we make."""
 
+import json
+
 from tests.e2e.real_site import STAY, passes, pod_of, shell
 from tests.support import readme
-from tests.support.specs import role, serving
+from tests.support.site import kthena
+from tests.support.specs import leader_worker_set, role, serving
 
 # The entry pod answers with its name and a line that the caller sent, and is ready once both workers have called.
 ENTRY = """
@@ -30,6 +33,19 @@ def test_workers_find_their_own_entry_pod_before_it_is_ready_and_exchange_data_w
             assert site.box.logs(f"{replica}-{index}", site.namespace).endswith(
                 f"{replica}-0 heard worker {index} of 3\n"
             )
+
+
+def test_a_converted_leaderworkersets_workers_reach_their_leader_with_their_commands_unedited(site):
+    script = WORKER.replace("$WORKER_INDEX", "$LWS_WORKER_INDEX").replace("$GROUP_SIZE", "$(LWS_GROUP_SIZE)")
+    address = {"name": "LEADER", "value": "$(LWS_LEADER_ADDRESS)"}
+    worker = shell(script.replace("ENTRY_ADDRESS", "LEADER") + STAY, env=[address])
+    leader = shell(ENTRY + STAY, readinessProbe=passes("[ $(sort -u /tmp/heard | wc -l) = 2 ]"))
+    source = leader_worker_set(pod_of(worker), size=3, leaderTemplate=pod_of(leader))
+
+    site.kubectl("apply", "-f", "-", input=kthena("convert", "-", stdin=json.dumps(source)).stdout)
+
+    site.available()
+    assert site.run_in("llm-0-default-0-0", "sort -u /tmp/heard") == "worker 1 of 3\nworker 2 of 3\n"
 
 
 def test_the_readmes_plugin_lets_a_pod_read_the_nodes_cache(site, tmp_path, monkeypatch):

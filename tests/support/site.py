@@ -2,7 +2,7 @@
 
 import subprocess
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from kthena import MODEL_SERVING, Kind, Label, find_condition
 from kthena.api import names
@@ -48,7 +48,9 @@ class Site:
 
     def close(self):
         for each in self.list(MODEL_SERVING):
-            self.delete(MODEL_SERVING, each["metadata"]["name"])
+            # Its owner's deletion may have taken it meanwhile.
+            with suppress(ApiError):
+                self.delete(MODEL_SERVING, each["metadata"]["name"])
         # Frees the GPUs at once, even of pods that are stuck on purpose.
         self.api.run(self.api.client.request("DELETE", POD.path(self.namespace), {"gracePeriodSeconds": 0}))
         self.cleanup.close()

@@ -35,3 +35,14 @@ def serving(*roles, name="llm", replicas=1, group=None, annotations=None, **spec
         "metadata": {"name": name} | ({"annotations": annotations} if annotations else {}),
         "spec": {"replicas": replicas, **spec, "template": {"roles": list(roles) or [role()], **(group or {})}},
     }
+
+
+def leader_worker_set(worker=None, *, name="llm", metadata=None, spec=None, **group):
+    """`group` holds the other fields of `spec.leaderWorkerTemplate`."""
+    group = {"size": 2, "workerTemplate": worker or template(), **group}
+    return {
+        "apiVersion": "leaderworkerset.x-k8s.io/v1",
+        "kind": "LeaderWorkerSet",
+        "metadata": {"name": name, **(metadata or {})},
+        "spec": {"leaderWorkerTemplate": group, **(spec or {})},
+    }

@@ -18,6 +18,8 @@ from tests.support.specs import BY_ROLE, plugin, role, serving, template
 
 CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps")
 NODE = Kind("v1", "Node", "nodes", namespaced=False)
+# test_stand_ins.py and test_translators.py try these.
+NOT_IN_A_DIFF = {"abandon_after", "translate", "translate_status", "translate_references"}
 
 
 def note(pod, text):
@@ -129,9 +131,8 @@ def failure(hook, function):
     return str(caught.value)
 
 
-@pytest.mark.parametrize("hook", sorted(HOOKS.keys() - IO_HOOKS - {"abandon_after"}))
+@pytest.mark.parametrize("hook", sorted(HOOKS.keys() - IO_HOOKS - NOT_IN_A_DIFF))
 def test_a_crash_or_a_wrong_type_names_plugin_hook_and_cause(hook):
-    """No pod gets stuck in a diff, so `abandon_after` is tried in the simulation."""
     assert f"plugin 'odd' failed in {hook}: KeyError: 'gpu'" in failure(hook, lambda self: {}["gpu"])
     wrong = "gave 1j seconds" if hook == "update_in_place" else "returned complex, not "
     assert f"plugin 'odd' failed in {hook}: {wrong}" in failure(hook, lambda self: 1j)

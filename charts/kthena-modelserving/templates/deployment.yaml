@@ -45,6 +45,9 @@ spec:
             {{- with .Values.pluginSettingsFile }}
             - {{ printf "--plugin-settings=/etc/kthena/%s" . | quote }}
             {{- end }}
+            {{- range .Values.translate }}
+            - --translate={{ . }}
+            {{- end }}
             {{- range .Values.arguments }}
             - {{ quote . }}
             {{- end }}
