@@ -98,6 +98,10 @@ class Overview:
     def observed(self) -> bool:
         """The controller has seen the present spec and annotations."""
         annotations = self.serving["metadata"].get("annotations", {})
+        # A spec that was never valid has no record to say so.
+        is_refused = (find_condition(self.serving, "SpecValid") or {}).get("status") == "False"
+        if is_refused and not self.record.annotations:
+            return self.spec_seen
         return self.spec_seen and self.record.annotations == annotations_digest(annotations)
 
     @property

@@ -12,7 +12,9 @@ from kthena.cli.rollout import report_progress
 from kthena.cli.status_view import Overview
 from kthena.k8s.objects import clone
 from tests.builtin.progressive_rollout_bench import Bench, staged
-from tests.support.specs import role, serving, template
+from tests.simulation.scenarios import running
+from tests.support.specs import plugin, role, serving, template
+from tests.unit.overviews import overview_of
 
 
 def plain(image):
@@ -70,3 +72,8 @@ def test_a_rollout_that_is_done_is_not_failed_by_a_deadline_that_something_else_
     follow(done, watch=False)
 
     assert capsys.readouterr().out.endswith("llm is rolled out\n")
+
+
+def test_a_spec_that_was_never_valid_fails_at_once():
+    with pytest.raises(UserError, match="llm is not rolled out: InvalidPlugin: "):
+        follow(overview_of(running(serving(plugins=[plugin("typo")]))))
