@@ -46,6 +46,9 @@ def validate_spec(ctx: Context) -> Iterable[Problem] | None:
 
     A path that starts with `config` is taken as this plugin's own. All plugins' problems are shown together.
     While there is one, or this hook fails, nothing scales or rolls, and existing groups keep healing.
+
+    A `Problem` with `warning=True` leaves the spec valid. A hook that has warned is called again with the shaped pods
+    as the templates, and only the messages that it repeats are shown.
     """
 
 

@@ -86,7 +86,7 @@ def _read_spec(snapshot: Snapshot, cache: CacheSession) -> LiveSpec:
 
     found = cache.value("spec", written, read, keep=lambda result: not result.hook_errors)
     # Other cache keys compare this object by identity, so the old one is reused when the new one is equal.
-    return cache.value("live", (written, found.serving.spec.plugins, found.problems), lambda _: found)
+    return cache.value("live", (written, found.serving.spec.plugins, found.problems, found.warnings), lambda _: found)
 
 
 def _read_record(snapshot: Snapshot, cache: CacheSession) -> Record | Trouble:

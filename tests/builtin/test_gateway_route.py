@@ -5,8 +5,9 @@ from collections import Counter
 
 import pytest
 
-from kthena import Label
+from kthena import Label, find_condition
 from kthena.api.names import STOP
+from kthena.k8s.times import parse_time
 from kthena.plugins.cluster import StaticSource
 from kthena.testing import Rejected, check_contract, render
 from tests.builtin.serving_bench import (
@@ -384,7 +385,8 @@ def test_a_long_silence_about_new_weights_turns_ready_false():
 
     bench.settle()
 
-    assert (bench.now - start, verdict(bench, "Ready")) == (30, ("False", "HTTPRoutesNotReady"))
+    turned = parse_time(find_condition({"status": bench.status}, "Ready")["lastTransitionTime"])
+    assert (turned - start, verdict(bench, "Ready")) == (30, ("False", "HTTPRoutesNotReady"))
 
 
 @pytest.mark.parametrize("refused", ["Accepted", "ResolvedRefs"])

@@ -251,3 +251,11 @@ def test_sound_manifests_get_none(paths):
         manifests = read_input([str(path)], may_be_empty=True)
         for each in manifests.servings:
             assert warnings(each.value, *manifests.others) == [], path
+
+
+def test_lws_standard_labels_needs_an_owner():
+    unowned, owned = chain(plugin("lws-standard-labels")), chain(plugin("lws-standard-labels"))
+    owned["metadata"]["ownerReferences"] = [{"kind": "LeaderWorkerSet", "name": "llm"}]
+
+    assert warnings(unowned) == ["spec.plugins[0]: has no effect, as no LeaderWorkerSet owns this ModelServing"]
+    assert warnings(owned) == []
