@@ -74,6 +74,7 @@ def _describe(installed: Installed, registry: Registry, output: Format) -> None:
         "description": inspect.cleandoc(plugin.__doc__ or ""),
         "reads": [kind.resource for kind in plugin.reads],
         "writes": [kind.resource for kind in plugin.writes],
+        "grants": [f"{'/'.join(each.verbs)} {each.resource}.{each.group}".removesuffix(".") for each in plugin.grants],
         "crds": [each["metadata"]["name"] for each in declares.crds],
         "derived": [kind.resource for kind in declares.derived],
         "replaceable": [kind.resource for kind in declares.replaceable],
@@ -104,7 +105,7 @@ def _describe(installed: Installed, registry: Registry, output: Format) -> None:
 
 
 def _declaration_rows(details: Object) -> Iterator[tuple[str, str]]:
-    for key in ("hooks", "reads", "writes", "crds", "derived", "replaceable", "translates"):
+    for key in ("hooks", "reads", "writes", "grants", "crds", "derived", "replaceable", "translates"):
         if details[key] or key in ("hooks", "reads", "writes"):
             yield f"{key.title()}:", ", ".join(details[key]) or "-"
     if traits := [words for key, words in _TRAITS.items() if details[key]]:

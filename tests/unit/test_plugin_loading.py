@@ -210,6 +210,7 @@ def test_plugins_describes_one_with_its_fields_and_schema():
     assert "port integer 80" in lines[lines.index("Operator settings:") :]
     details = kthena("plugins", "audit", AUDIT, "-ojson").json
     assert (details["schema"], details["liveFields"]) == (Audit.model_json_schema(), ["level"])
+    assert "get/list/watch pods" in kthena("plugins", "endpoint-picker", "-ojson").json["grants"]
     assert kthena("plugins", "content-hsh").errors == [
         "no plugin 'content-hsh' is installed; did you mean 'content-hash'?"
     ]
