@@ -6,6 +6,7 @@ from typing import Any
 
 from kthena import Problem, Translation
 from plugins_builtin.leaderworkerset.api import EXCLUSIVE_TOPOLOGY, NAME, PLUGIN, PREFIX, LeaderWorkerSet, PodTemplate
+from plugins_builtin.leaderworkerset.budget import budget, is_raised
 from plugins_builtin.leaderworkerset.pods import CARRIED
 from plugins_builtin.leaderworkerset.references import texts_in
 
@@ -21,13 +22,11 @@ _FOLLOWED_ANNOTATIONS = ("modelserving.volcano.sh/", "scheduling.volcano.sh/")
 
 
 def translate(lws: LeaderWorkerSet, *, live: bool) -> Translation:
-    group, update = lws.spec.leader_worker_template, lws.spec.rollout_strategy.rolling_update_configuration
+    group = lws.spec.leader_worker_template
     leader = group.leader_template or group.worker_template
     role = {"name": ROLE, "replicas": 1, "entryTemplate": _template(leader), "workerReplicas": group.size - 1}
     # With no workers too, since it is what has the leader's name resolve.
     role["workerTemplate"] = _template(group.worker_template)
-    budget = {"maxUnavailable": update.max_unavailable}
-    budget |= {key: value for key, value in (("maxSurge", update.max_surge), ("partition", update.partition)) if value}
     plugins = list(_plugins(lws, live=live))
     spec = {} if lws.spec.replicas is None else {"replicas": lws.spec.replicas}
     origins = {
@@ -44,7 +43,7 @@ def translate(lws: LeaderWorkerSet, *, live: bool) -> Translation:
             **spec,
             "schedulerName": _scheduler(leader),
             "recoveryPolicy": "None" if group.restart_policy in ("None", "Default") else "ServingGroupRecreate",
-            "rolloutStrategy": {"type": "ServingGroupRollingUpdate", "rollingUpdateConfiguration": budget},
+            "rolloutStrategy": {"type": "ServingGroupRollingUpdate", "rollingUpdateConfiguration": budget(lws.spec)},
             "plugins": plugins,
             "template": {"roles": [role]},
         },
@@ -119,6 +118,8 @@ def _left_out(lws: LeaderWorkerSet, *, live: bool) -> Iterator[Problem]:
         if _QUEUE in metadata.labels:
             yield Problem("metadata.labels", f"{_QUEUE} is not carried over; convert the LeaderWorkerSet instead")
         return
+    if is_raised(lws.spec):
+        yield Problem("spec.rolloutStrategy.rollingUpdateConfiguration.maxUnavailable", "comes to 0, so it becomes 1")
     if group.volume_claim_templates:
         why = "the claims get other names, so the data in the LeaderWorkerSet's is not carried over"
         yield Problem(f"{_GROUP}.volumeClaimTemplates", why)

@@ -11,12 +11,15 @@ from typing import Any
 
 from kthena import Problem, Translation, parse_quantity
 from plugins_builtin.leaderworkerset.api import EXCLUSIVE_TOPOLOGY, PLUGIN
+from plugins_builtin.leaderworkerset.budget import comes_to_nothing
 
 # `none`, or a digest of the LeaderWorkerSet's pods as of the take-over. What goes into it must never change.
 KEPT = "modelserving.volcano.sh/kept-pods"
+_BUDGET = "rollingUpdateConfiguration"
 _NOTE = Problem(
     "spec.leaderWorkerTemplate",
-    "the pods stay as upstream's translator made them, with no LWS_* variables, until the template next changes",
+    "the pods stay as upstream's translator made them, with no LWS_* variables, claims or exclusive placement, "
+    "until the template next changes",
 )
 
 
@@ -29,8 +32,19 @@ def keeping_pods(translation: Translation, source: dict[str, Any], current: dict
     plugins = [each for each in spec.get("plugins") or () if each["name"] != "start-order"]
     plugins += [each for each in ours["plugins"] if each["name"] == "start-order"]
     kept = {"schedulerName": spec.get("schedulerName", "volcano"), "template": spec["template"], "plugins": plugins}
+    kept["rolloutStrategy"] = _admissible_strategy(ours, spec)
     annotations = {**translation.annotations, KEPT: stamp}
     return replace(translation, spec=ours | kept, annotations=annotations, left_out=[_NOTE, *translation.left_out])
+
+
+def _admissible_strategy(ours: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """Upstream's CRD drops `maxSurge`. Until one is stored, a budget that rests on it would have each scale refused."""
+    strategy: dict[str, Any] = ours["rolloutStrategy"]
+    budget = strategy[_BUDGET]
+    has_surge = "maxSurge" in (stored.get("rolloutStrategy") or {}).get(_BUDGET, {})
+    if has_surge or "maxSurge" not in budget or not comes_to_nothing(budget["maxUnavailable"], ours.get("replicas", 1)):
+        return strategy
+    return strategy | {_BUDGET: budget | {"maxUnavailable": 1}}
 
 
 def _has_upstreams_pods(current: dict[str, Any], ours: dict[str, Any], stamp: str) -> bool:
@@ -38,9 +52,9 @@ def _has_upstreams_pods(current: dict[str, Any], ours: dict[str, Any], stamp: st
     if any(each["name"] == PLUGIN for each in spec.get("plugins") or ()):
         return False
     # We always write a strategy, and upstream's translator wipes it if it has run since.
-    if known and "rolloutStrategy" in spec:
-        return bool(known == stamp)
-    # The template may have been edited while no translator ran.
+    if known and "rolloutStrategy" in spec and known != stamp:
+        return False
+    # Their template may have been edited by hand, or the LeaderWorkerSet's while no translator ran.
     return _agree(ours["template"], spec["template"])
 
 

@@ -74,6 +74,18 @@ def test_policies_the_scheduler_placement_claims_and_metadata_are_carried_over()
     assert [each["spec"]["queue"] for each in render(serving).of_kind("PodGroup")] == ["a"] * 3
 
 
+@pytest.mark.parametrize(
+    ("replicas", "written", "carried"), [(2, "25%", 1), (4, "25%", "25%"), (0, "25%", "25%"), (0, 0, 1), (2, 5, 5)]
+)
+def test_a_budget_that_scaling_has_brought_to_nothing_becomes_one_as_with_the_operator(replicas, written, carried):
+    strategy = {"rollingUpdateConfiguration": {"maxUnavailable": written, "maxSurge": 0}}
+
+    (serving,), notes = converted(leader_worker_set(spec={"replicas": replicas, "rolloutStrategy": strategy}))
+
+    assert serving["spec"]["rolloutStrategy"]["rollingUpdateConfiguration"] == {"maxUnavailable": carried}
+    assert ("so it becomes 1" in notes) == (carried != written)
+
+
 def test_kueue_goes_on_admitting_the_groups():
     (serving,), _ = converted(leader_worker_set(metadata={"labels": {"kueue.x-k8s.io/queue-name": "team"}}))
     assert plugin("kueue", queue="team") in serving["spec"]["plugins"]

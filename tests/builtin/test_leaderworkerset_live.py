@@ -199,7 +199,25 @@ def test_an_edit_is_not_lost_whenever_it_is_made_and_ours_are_never_mistaken_for
     with_args["spec"]["leaderWorkerTemplate"]["workerTemplate"]["spec"]["containers"][0]["args"] = ["-v"]
     stripped = after(limited(), None)
     stripped["spec"] |= {"plugins": [], "schedulerName": "volcano"}
+    by_hand = clone(kept)
+    by_hand["spec"]["template"]["roles"][0]["workerTemplate"]["spec"]["containers"][0]["image"] = "app:v2"
 
     assert is_kept(kept) and is_kept(after(limited(), kept))
     edited = [(limited("app:v2"), theirs), (limited(size=3), theirs), (with_args, kept), (limited(), stripped)]
-    assert not any(is_kept(after(*each)) for each in edited)
+    assert not any(is_kept(after(*each)) for each in (*edited, (limited(), by_hand)))
+
+
+def test_a_take_over_relies_on_a_surge_only_once_the_crd_has_stored_it():
+    def budget(spec):
+        return spec["rolloutStrategy"]["rollingUpdateConfiguration"]
+
+    def after(spec):
+        return LeaderWorkerSets().translate(source, True, {"metadata": {}, "spec": spec}).spec
+
+    source = limited(spec={"rolloutStrategy": {"rollingUpdateConfiguration": {"maxUnavailable": 0, "maxSurge": 1}}})
+
+    first = after(as_upstream_makes_it(source)["spec"])
+
+    assert budget(after(first)) == budget(source["spec"])
+    del budget(first)["maxSurge"]
+    assert budget(after(first)) == {"maxUnavailable": 1, "maxSurge": 1}
