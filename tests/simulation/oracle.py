@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from kthena import MODEL_SERVING, Label
 from kthena.api import names
-from kthena.k8s.kinds import POD
+from kthena.k8s.kinds import CONFIG_MAP, POD
 from kthena.k8s.objects import controller_uid
 from kthena.k8s.times import format_time
+from kthena.state.record_format import decode
 from plugins_builtin.autoscaler.role_scale import ROLE_SCALE
 from plugins_builtin.volume_claims import CLAIM
 from tests.simulation.cluster import KEY, is_ready
@@ -266,20 +267,32 @@ class Oracle:
                 self.forfeit(group)
 
     def protected(self, spec):
-        """What the units in the partition were made from, in ordinal order. Nothing while there are extra units."""
-        made = defaultdict(lambda: defaultdict(set))
+        """What the units in the partition were made from, in its order. Nothing while there are extra units."""
+        made, positions = defaultdict(lambda: defaultdict(set)), self._stand_in_positions()
+
+        def rank(*unit):
+            return positions.get(unit, unit[-1]), unit[-1]
+
         for pod in self.pods():
             group, role, replica = place(pod)
             if by_role(spec):
-                made[group, role][ordinal(replica)].add(made_from(pod))
+                made[group, role][rank(ordinal(group), role, ordinal(replica))].add(made_from(pod))
             else:
-                made[None][ordinal(group)].add(pod["metadata"]["labels"][Label.REVISION])
+                made[None][rank(ordinal(group))].add(pod["metadata"]["labels"][Label.REVISION])
         roles, found = {role["name"]: role for role in spec["template"]["roles"]}, defaultdict(list)
         for key in sorted(made):
             allowed = limits(spec, key and roles[key[1]])
             if len(made[key]) == allowed.desired and not is_autoscaled(spec, key and key[1]):
                 found[key and key[1]] += [made[key][each] for each in sorted(made[key])[: allowed.partition]]
         return dict(found)
+
+    def _stand_in_positions(self):
+        """No pod shows whose place it has taken."""
+        stored = self.simulation.server.objects[CONFIG_MAP].get("llm-kthena-record")
+        groups = decode(stored).groups if stored else {}
+        units = {(number,): group for number, group in groups.items()}
+        units |= {(number, each.role, n): each for number, group in groups.items() for n, each in group.replicas}
+        return {key: unit.position for key, unit in units.items() if unit.position is not None}
 
     def check_converged(self, spec):
         pods = self.pods()
