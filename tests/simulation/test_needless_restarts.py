@@ -9,6 +9,7 @@ from kthena import Plugin, hookimpl
 from kthena.k8s.kinds import CONFIG_MAP, POD
 from kthena.plugins.registry import Registry
 from tests.simulation import cluster
+from tests.simulation.cluster import Simulation
 from tests.simulation.oracle import uid
 from tests.simulation.scenarios import running
 from tests.support.specs import BY_ROLE, plugin, role, serving, template
@@ -63,3 +64,14 @@ def test_a_number_that_cannot_be_written_again_is_damage_and_recovery_goes_on(fi
     simulation.server.remove(POD, "llm-0-server-0-0")
 
     assert restarted_by(simulation) == {"llm-0-server-0-0"}
+
+
+def test_a_ready_hook_that_is_taken_out_and_put_back_takes_no_pod_out_of_traffic():
+    simulation = Simulation()
+    simulation.hooks, available = "fail", []
+    for chain in ([plugin("warm")], [], [plugin("warm")]):
+        simulation.server.apply(serving(plugins=chain))
+        simulation.run()
+        available.append(simulation.status["availableReplicas"])
+
+    assert available == [0, 1, 1]

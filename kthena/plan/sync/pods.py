@@ -56,7 +56,7 @@ def existing_pods(
             # If it is taken back after its drain hooks, it needs its ready hooks again.
             if pod.hooks_done and unit.drained_at and nearest and drain_hooks(nearest, pod).values:
                 metadata["annotations"] = {names.READY_HOOKS_DONE: None}
-        elif blueprint and blueprint.chain.implementing("on_pod_ready"):
+        elif blueprint and (pod.hooks_required or blueprint.chain.implementing("on_pod_ready")):
             annotations = hook_annotations(ctx, blueprint, pod, effects)
             metadata |= {"annotations": annotations} if annotations else {}
         if metadata:
