@@ -8,7 +8,11 @@ from kthena import Context, Problem
 from plugins_builtin._templates import items, pod_specs
 
 _PREFIX = "LWS_"
-_OURS = {"LWS_LEADER_ADDRESS": "ENTRY_ADDRESS", "LWS_GROUP_SIZE": "GROUP_SIZE", "LWS_WORKER_INDEX": "WORKER_INDEX"}
+EQUIVALENTS = {
+    "LWS_LEADER_ADDRESS": "ENTRY_ADDRESS",
+    "LWS_GROUP_SIZE": "GROUP_SIZE",
+    "LWS_WORKER_INDEX": "WORKER_INDEX",
+}
 _NAME = re.compile(r"\bLWS_\w+", re.A)
 # To the kubelet, `$$` is an escaped `$`.
 _FOR_KUBELET = re.compile(r"\$\$|\$\((LWS_\w+)\)", re.A)
@@ -26,7 +30,7 @@ def unset_variables(ctx: Context) -> Iterator[Problem]:
         template = f"{pod.role} {'entry' if pod.is_entry else 'worker'}"
         for path, container in pod.containers():
             for name in _unset(container)[:_MAX_NAMES]:
-                instead = f"use {_OURS[name]}" if name in _OURS else "set it"
+                instead = f"use {EQUIVALENTS[name]}" if name in EQUIVALENTS else "set it"
                 message = f"nothing sets {name} in the {template}'s container {container.get('name')!r}"
                 remedy = f"{instead}, or run `kthena convert` on the LeaderWorkerSet"
                 yield Problem(path, f"{message}; {remedy}", warning=True)

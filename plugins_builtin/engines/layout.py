@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from kthena import InvalidSpecError, PodContext
+from plugins_builtin._lws_variables import EQUIVALENTS
 from plugins_builtin.engines import flags
 from plugins_builtin.engines.command import Container, EngineCommand, command_in, find_command, not_found
 from plugins_builtin.engines.flags import Engine
@@ -24,7 +25,7 @@ class Layout:
     @classmethod
     def of(cls, container: Container, ctx: PodContext, name: str | None, assumed: Engine | None) -> "Layout":
         role = ctx.role
-        on_entry, on_worker = _injected(role.worker_replicas, entry=True), _injected(role.worker_replicas, entry=False)
+        on_entry, on_worker = _injected(ctx, entry=True), _injected(ctx, entry=False)
         own = find_command(container, assumed, on_entry if ctx.is_entry else on_worker)
         if ctx.is_entry:
             template = role.worker_template if role.worker_replicas else None
@@ -103,8 +104,12 @@ class Layout:
         return entry, worker
 
 
-def _injected(workers: int, *, entry: bool) -> dict[str, str]:
-    """The core's variables. Every pod must work out the same layout, so what differs between workers is unknown."""
+def _injected(ctx: PodContext, *, entry: bool) -> dict[str, str]:
+    """What all pods get. Every pod must work out the same layout, so what differs between workers is unknown."""
+    workers = ctx.role.worker_replicas
     index = "0" if entry else "1" if workers == 1 else unknown("WORKER_INDEX differs between workers", Holds.HARMLESS)
     address = unknown("ENTRY_ADDRESS is a host name", Holds.HARMLESS)
-    return {"GROUP_SIZE": str(workers + 1), "ENTRY_ADDRESS": address, "WORKER_INDEX": index}
+    values = {"GROUP_SIZE": str(workers + 1), "ENTRY_ADDRESS": address, "WORKER_INDEX": index}
+    if "leaderworkerset" in ctx.plugins:
+        values |= {theirs: values[ours] for theirs, ours in EQUIVALENTS.items()}
+    return values

@@ -115,6 +115,17 @@ def test_pods_get_the_operators_variables_ahead_of_their_use_and_never_the_label
     assert "llm-1-default-0-0" in [each["metadata"]["name"] for each in rendered.of_kind("Service")]
 
 
+def test_plugins_that_read_the_leaders_command_for_a_worker_know_the_operators_variables():
+    leader = template(command=["sh", "-c", "vllm serve m -tp 4 -pp $(LWS_GROUP_SIZE)"])
+    worker = template(command=["ray", "start", "--address=$(LWS_LEADER_ADDRESS):6379"])
+    (serving,), _ = converted(leader_worker_set(worker, size=3, leaderTemplate=leader))
+    serving["spec"]["plugins"] += [plugin("gpu-shaping", count="auto")]
+
+    limits = [each["spec"]["containers"][0]["resources"]["limits"] for each in render(serving).pods]
+
+    assert limits == [{"nvidia.com/gpu": "4"}] * 3
+
+
 def test_selectors_and_autoscalers_follow_and_everything_else_passes_through_in_order():
     def documents(key, target):
         return [
