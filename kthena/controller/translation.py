@@ -36,6 +36,8 @@ class _Memory:
     stored: tuple[str, str] = ("", "")
     """Digests of what was last sent and of what the server made of it, since a CRD may drop or add fields."""
     said: Condition | None = None
+    reported: Sequence[str] = ()
+    """The status's fields that came from the ModelServing."""
     spec_brake: Brake = field(default_factory=Brake)
     status_brake: Brake = field(default_factory=Brake)
 
@@ -159,6 +161,11 @@ class TranslationReconciler:
             # The ModelServing's status is about an earlier spec, and the source's generation must not vouch for it.
             return
         old = source.get("status") or {}
+        if theirs:
+            memory.reported = list(theirs.fields)
+        elif serving is None:
+            # Its counts would go on claiming pods that are gone, or no longer its own.
+            theirs = SourceStatus(fields={key: None for key in memory.reported if key in old})
         status = source_status(source, theirs or SourceStatus(), verdict, self._client.clock())
         if status == old:
             memory.said = verdict
@@ -178,7 +185,13 @@ class TranslationReconciler:
     async def preview(self) -> list[str]:
         """What a first pass would do to each object's ModelServing."""
         kind, lines = self._translator.kind, []
-        for source in [each for namespace in self._stores for each in await self._client.list(kind, namespace)]:
+        try:
+            sources = [each for namespace in self._stores for each in await self._client.list(kind, namespace)]
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return [f"warning: the cluster does not serve {kind.resource} yet, so none would be translated"]
+        for source in sources:
             key = source["metadata"]["namespace"], source["metadata"]["name"]
             serving, _ = await self._serving(key)
             try:

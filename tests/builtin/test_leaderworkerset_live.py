@@ -95,7 +95,10 @@ def test_it_follows_edits_scale_and_deletion_and_reports_back(site):
     site.scale(5)
     site.until(lambda: site.get()["spec"]["replicas"] == 2, "an edit by hand to be undone")
     uid = site.get()["metadata"]["uid"]
+    site.patch(MODEL_SERVING, "llm", {"metadata": {"finalizers": ["example.com/hold"]}})
     site.delete(MODEL_SERVING, "llm")
+    assert "readyReplicas" not in reported(site, "Translated", False, "Terminating")["status"]
+    site.patch(MODEL_SERVING, "llm", {"metadata": {"finalizers": None}})
     site.until(lambda: (site.get() or {"metadata": {"uid": uid}})["metadata"]["uid"] != uid, "a new ModelServing")
 
     site.delete(KIND, "llm")

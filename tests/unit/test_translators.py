@@ -1,8 +1,13 @@
 """A third party's kind, through the translation hooks."""
 
+import asyncio
+from unittest import mock
+
 import pytest
 
 from kthena import Kind, Plugin, SourceStatus, Translation, hookimpl
+from kthena.client.client import ApiError
+from kthena.controller.translation import TranslationReconciler
 from kthena.plugins.instance import HookError
 from kthena.plugins.registry import Registry
 from kthena.plugins.translator import translators
@@ -49,6 +54,15 @@ def test_a_mistaken_choice_of_translators_is_explained():
     )
     assert "must need no config" in run("convert", "-", cls="Needy").err
     assert "both translate chatbots.example.com" in run("convert", "-", f"--plugin=rival={__name__}:Rival").err
+
+
+def test_a_dry_run_says_that_the_kind_is_not_served():
+    [translator] = translators(Registry({"bots": Chatbots}), ["bots"])
+    client = mock.Mock(list=mock.AsyncMock(side_effect=ApiError(404, "404 page not found")))
+
+    [line] = asyncio.run(TranslationReconciler(client, mock.Mock(namespaces=()), translator, mock.Mock()).preview())
+
+    assert "does not serve chatbots.example.com yet" in line
 
 
 CALLS = {
