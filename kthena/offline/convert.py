@@ -1,15 +1,20 @@
 """Turns the documents of other kinds into ModelServings, and points the rest at those."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from kthena.api.names import MODEL_SERVING
 from kthena.api.problems import Problem
 from kthena.k8s.objects import Object
 from kthena.manifests.documents import Document
 from kthena.plugins.instance import HookError
 from kthena.plugins.translation import Translation
 from kthena.plugins.translator import BadSourceError, Translator, in_source, manifest
+
+# `kubectl get` prints them. With the first, an apply fails once the object has changed, and with the second always
+# if it is on the server's side.
+_SERVERS_OWN = ("resourceVersion", "managedFields")
 
 
 @dataclass
@@ -36,11 +41,12 @@ def convert(
                 names[translator.kind.resource, _namespace(obj)].add(obj["metadata"]["name"])
         elif kind := next((each.kind for each in translators if each.kind.kind == obj.get("kind")), None):
             result.errors += _located(document, [Problem("apiVersion", f"must be {kind.api_version}")])
+    result.errors += _clashes(documents, made)
     if result.errors:
         return result
     for document in documents:
         translation = made.get(id(document))
-        obj = manifest(document.value, translation) if translation else document.value
+        obj = manifest(document.value, translation) if translation else _appliable(document.value)
         redirected = translators if made else ()
         notes = [note for each in redirected for note in each.redirect(obj, _near(names, each, obj))]
         result.objects.append(obj)
@@ -55,9 +61,8 @@ def convert(
 
 
 def _translate(translator: Translator, document: Document, result: Conversion) -> Translation | None:
-    metadata = document.value.get("metadata")
     try:
-        if isinstance(metadata, dict) and isinstance(metadata.get("name"), str):
+        if isinstance(_metadata(document.value).get("name"), str):
             return translator.translate(document.value)
         problems = [Problem("metadata.name", "is required")]
     except BadSourceError as error:
@@ -68,6 +73,22 @@ def _translate(translator: Translator, document: Document, result: Conversion) -
     return None
 
 
+def _clashes(documents: Sequence[Document], made: Collection[int]) -> Iterator[str]:
+    first: dict[tuple[str, str], Document] = {}
+    for document in documents:
+        obj = document.value
+        if (id(document) in made or obj.get("kind") == MODEL_SERVING.kind) and (name := _metadata(obj).get("name")):
+            earlier = first.setdefault((_namespace(obj), str(name)), document)
+            if earlier is not document:
+                why = f"is already used at {earlier.place('metadata.name')}, and one would overwrite the other"
+                yield from _located(document, [Problem("metadata.name", why)])
+
+
+def _appliable(obj: Object) -> Object:
+    metadata = {key: value for key, value in _metadata(obj).items() if key not in _SERVERS_OWN}
+    return obj | {"metadata": metadata} if metadata else obj
+
+
 def _near(names: dict[tuple[str, str], set[str]], translator: Translator, obj: Object) -> set[str]:
     """The converted objects that this one can mean. One with no namespace may be applied to any."""
     own, resource = _namespace(obj), translator.kind.resource
@@ -76,8 +97,12 @@ def _near(names: dict[tuple[str, str], set[str]], translator: Translator, obj: O
 
 
 def _namespace(obj: Object) -> str:
+    return str(_metadata(obj).get("namespace") or "")
+
+
+def _metadata(obj: Object) -> Object:
     metadata = obj.get("metadata")
-    return str(metadata.get("namespace") or "") if isinstance(metadata, dict) else ""
+    return metadata if isinstance(metadata, dict) else {}
 
 
 def _located(document: Document, problems: Sequence[Problem]) -> list[str]:

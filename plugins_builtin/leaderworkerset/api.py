@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
 from kthena import ConfigModel, Kind
 
@@ -18,8 +18,14 @@ EXCLUSIVE_TOPOLOGY = PREFIX + "exclusive-topology"
 class _Model(ConfigModel):
     model_config = ConfigDict(extra="allow", validate_by_name=False)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_blanks(cls, value: Any) -> Any:
+        """To Go, an empty string is no value, and the operator fills in its default."""
+        return {key: each for key, each in value.items() if each != ""} if isinstance(value, dict) else value
+
     def unknown_fields(self, path: str) -> Iterator[str]:
-        yield from (f"{path}.{key}" for key, value in (self.model_extra or {}).items() if value not in ({}, [], ""))
+        yield from (f"{path}.{key}" for key, value in (self.model_extra or {}).items() if value not in ({}, []))
         for name, field in type(self).model_fields.items():
             if isinstance(child := getattr(self, name), _Model):
                 yield from child.unknown_fields(f"{path}.{field.alias}")
@@ -32,7 +38,8 @@ class TemplateMetadata(_Model):
 
 class PodTemplate(_Model):
     metadata: TemplateMetadata = TemplateMetadata()
-    spec: dict[str, Any]
+    # With no workers, theirs may be empty.
+    spec: dict[str, Any] = {"containers": []}
 
 
 class Retention(_Model):
@@ -64,12 +71,16 @@ class RolloutStrategy(_Model):
     rolling_update_configuration: RollingUpdate = RollingUpdate()
 
 
+class NetworkConfig(_Model):
+    subdomain_policy: Literal["Shared", "UniquePerReplica"] = "Shared"
+
+
 class Spec(_Model):
     replicas: int | None = Field(None, ge=0, strict=True)
     leader_worker_template: GroupTemplate
     rollout_strategy: RolloutStrategy = RolloutStrategy()
     startup_policy: Literal["LeaderCreated", "LeaderReady"] = "LeaderCreated"
-    network_config: dict[str, Any] = {}
+    network_config: NetworkConfig = NetworkConfig()
 
 
 class Metadata(_Model):

@@ -1,5 +1,6 @@
 """Points selectors and autoscalers at the ModelServings that take the LeaderWorkerSets' place."""
 
+import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -10,25 +11,48 @@ from plugins_builtin.leaderworkerset.pods import CARRIED
 _OWN_NAME = "metadata.labels['{}']"
 # Their selectors are for Services, whose labels stay as they are.
 _SELECT_SERVICES = ("ServiceMonitor",)
+# Labels that the operator and its StatefulSets put on pods. In Prometheus's spelling, only the name is looked for.
+_ABSENT = re.compile(
+    re.escape(PREFIX)
+    + rf"(?!(?:name|{'|'.join(CARRIED)})(?![\w-]))[\w-]+"
+    + r"|statefulset\.kubernetes\.io/pod-name|apps\.kubernetes\.io/pod-index"
+    + r"|(?<=pod_label_)leaderworkerset_sigs_k8s_io_name"
+)
+# A number or a variable.
+_INDEX = r"-(?:\d+|\$[({]?\w+[)}]?)"
 
 
 def redirect(obj: dict[str, Any], names: Collection[str]) -> Iterator[Problem]:
-    is_converted = obj.get("kind") == MODEL_SERVING.kind and obj.get("metadata", {}).get("name") in list(names)
+    # In a list, since what is looked up in it may be unhashable.
+    sources = sorted(names)
+    metadata = obj["metadata"] if isinstance(obj.get("metadata"), dict) else {}
+    is_converted = obj.get("kind") == MODEL_SERVING.kind and metadata.get("name") in sources
+    owners = (owner for _, owner in _mappings(metadata.get("ownerReferences"), ""))
+    if any(each.get("kind") == LEADER_WORKER_SET.kind and each.get("name") in sources for each in owners):
+        yield Problem("metadata.ownerReferences", "is the LeaderWorkerSet's, so it is left as it is and goes with that")
+        return
     if obj.get("kind") in _SELECT_SERVICES:
         return
     # The labels of a document itself select nothing.
     body = {key: value for key, value in obj.items() if key not in ("metadata", "status")}
     for path, node in list(_mappings(body, "")):
-        if _rewrite(path, node, list(names), is_converted=is_converted):
+        if _rewrite(path, node, sources, is_converted=is_converted):
             yield Problem(path, "now refers to the ModelServing")
         elif node.get("kind") == LEADER_WORKER_SET.kind and path:
             yield Problem(path, "refers to a LeaderWorkerSet, and is left as it is")
-    carried = [PREFIX + each for each in CARRIED]
     for path, text in texts_in(body, ""):
         if NAME in text:
             yield Problem(path, f"is left as it is, and converted pods have {Label.NAME} in place of {NAME}")
-        elif text.startswith(PREFIX) and text not in carried and not is_converted:
-            yield Problem(path, f"converted pods do not have {text}")
+        elif not is_converted and (why := lost_in(text, sources)):
+            yield Problem(path, why)
+
+
+def lost_in(text: str, names: Collection[str]) -> str | None:
+    """What the text takes for granted of the operator's pods, and ours lack."""
+    for name in (re.escape(each) for each in names if each in text):
+        if found := re.search(rf"(?<![\w-]){name}{_INDEX}(?:{_INDEX})?\.{name}(?!\w)", text):
+            return f"{found[0]} will not resolve; only the leader has a name, which its pods have as LWS_LEADER_ADDRESS"
+    return f"{found[0]} is not carried over" if (found := _ABSENT.search(text)) else None
 
 
 def _rewrite(path: str, node: dict[str, Any], names: list[str], *, is_converted: bool) -> bool:

@@ -1,20 +1,20 @@
 """From a LeaderWorkerSet to its ModelServing."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from kthena import Problem, Translation
 from plugins_builtin.leaderworkerset.api import EXCLUSIVE_TOPOLOGY, NAME, PLUGIN, PREFIX, LeaderWorkerSet, PodTemplate
 from plugins_builtin.leaderworkerset.budget import budget, is_raised
-from plugins_builtin.leaderworkerset.pods import CARRIED
-from plugins_builtin.leaderworkerset.references import texts_in
+from plugins_builtin.leaderworkerset.references import lost_in, texts_in
 
 # As upstream's translator names it, so that the pods which that made keep their names.
 ROLE = "default"
 _GROUP = "spec.leaderWorkerTemplate"
 _OURS = "spec.template.roles[0]"
 _DEFAULT_SCHEDULER = "default-scheduler"
+# A StatefulSet sets these. Here they would give all pods one name.
+_OVERWRITTEN = ("hostname", "subdomain")
 _QUEUE, _PRIORITY = "kueue.x-k8s.io/queue-name", "kueue.x-k8s.io/priority-class"
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 # Others, such as Argo CD's, would have a tool take the owned ModelServing for one of its own objects.
@@ -70,7 +70,7 @@ def _template(template: PodTemplate) -> dict[str, Any]:
     labels = {key: value for key, value in template.metadata.labels.items() if key != NAME}
     written = {"labels": labels, "annotations": dict(template.metadata.annotations)}
     metadata = {key: value for key, value in written.items() if value}
-    spec = {key: value for key, value in template.spec.items() if key != "schedulerName"}
+    spec = {key: value for key, value in template.spec.items() if key not in ("schedulerName", *_OVERWRITTEN)}
     return ({"metadata": metadata} if metadata else {}) | {"spec": spec}
 
 
@@ -99,7 +99,7 @@ def _left_out(lws: LeaderWorkerSet, *, live: bool) -> Iterator[Problem]:
         yield Problem(path, "is not carried over; check its spelling")
     if group.sub_group_policy:
         yield Problem(f"{_GROUP}.subGroupPolicy", "is not carried over: pods get no subgroup labels or placement")
-    if lws.spec.network_config.get("subdomainPolicy") == "UniquePerReplica":
+    if lws.spec.network_config.subdomain_policy == "UniquePerReplica":
         yield Problem("spec.networkConfig", "is not carried over: only the leader has a name, LWS_LEADER_ADDRESS")
     if group.restart_policy == "RecreateGroupAfterStart":
         how = "a group waits for pods that pull their images, but not for those that have no node"
@@ -114,32 +114,35 @@ def _left_out(lws: LeaderWorkerSet, *, live: bool) -> Iterator[Problem]:
     for key in metadata.annotations:
         if key.startswith(PREFIX) and key != EXCLUSIVE_TOPOLOGY:
             yield Problem("metadata.annotations", f"{key} is not carried over")
+        elif key.startswith("volcano.sh/"):
+            yield Problem("metadata.annotations", f"{key} is not carried over to the PodGroups")
+    if group.volume_claim_templates:
+        why = "the claims get other names, so the data in the LeaderWorkerSet's is not carried over"
+        yield Problem(f"{_GROUP}.volumeClaimTemplates", why)
     if live:
         if _QUEUE in metadata.labels:
             yield Problem("metadata.labels", f"{_QUEUE} is not carried over; convert the LeaderWorkerSet instead")
         return
     if is_raised(lws.spec):
         yield Problem("spec.rolloutStrategy.rollingUpdateConfiguration.maxUnavailable", "comes to 0, so it becomes 1")
-    if group.volume_claim_templates:
-        why = "the claims get other names, so the data in the LeaderWorkerSet's is not carried over"
-        yield Problem(f"{_GROUP}.volumeClaimTemplates", why)
+    for key in (each for each in metadata.labels if each.startswith(PREFIX)):
+        yield Problem("metadata.labels", f"{key} is not carried over")
     for key, value in (("ownerReferences", metadata.owner_references), ("finalizers", metadata.finalizers)):
-        yield from [Problem(f"metadata.{key}", "is not carried over")] * bool(value)
+        if value:
+            yield Problem(f"metadata.{key}", "is not carried over")
 
 
 def _left_out_of_pods(lws: LeaderWorkerSet) -> Iterator[Problem]:
     """What a template takes for granted of the operator."""
-    group, name = lws.spec.leader_worker_template, re.escape(lws.metadata.name)
-    # An index is a number or a variable.
-    index = r"-(?:\d+|\$[({]?\w+[)}]?)"
-    host = re.compile(rf"(?<![\w-]){name}{index}(?:{index})?\.{name}(?!\w)")
-    absent = re.compile(re.escape(PREFIX) + rf"(?!(?:name|{'|'.join(CARRIED)})(?![\w-]))[\w-]+")
+    group = lws.spec.leader_worker_template
     for key, template in (("leaderTemplate", group.leader_template), ("workerTemplate", group.worker_template)):
-        written = {"metadata": template.metadata.model_dump(), "spec": template.spec} if template else {}
+        if template is None:
+            continue
+        for field in (each for each in _OVERWRITTEN if template.spec.get(each)):
+            yield Problem(f"{_GROUP}.{key}.spec.{field}", "is not carried over, since the operator overwrites it")
+        written = {"metadata": template.metadata.model_dump(), "spec": template.spec}
         for path, text in texts_in(written, f"{_GROUP}.{key}"):
-            if found := host.search(text):
-                yield Problem(path, f"{found[0]} will not resolve; use $(LWS_LEADER_ADDRESS) for the leader")
-            elif found := absent.search(text):
-                yield Problem(path, f"{found[0]} is not carried over")
+            if why := lost_in(text, [lws.metadata.name]):
+                yield Problem(path, why)
             elif text == "google.com/tpu" and path.endswith("limits"):
                 yield Problem(path, "the operator's TPU_* variables are not carried over")

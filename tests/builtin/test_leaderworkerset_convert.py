@@ -160,6 +160,11 @@ def test_selectors_and_autoscalers_follow_and_everything_else_passes_through_in_
         ({"metadata": {"finalizers": ["a/b"]}}, "metadata.finalizers", "is not carried over"),
         ({"leaderTemplate": template(pod={"schedulerName": "x"})}, "workerTemplate.spec.schedulerName", "leader's, x"),
         ({"worker": template(args=["--to=llm-${G}-1.llm.team"])}, "containers[0].args[0]", "will not resolve"),
+        ({"worker": template(args=["apps.kubernetes.io/pod-index"])}, "args[0]", "pod-index is not carried over"),
+        ({"worker": template(pod={"hostname": "one"})}, "spec.hostname", "the operator overwrites it"),
+        ({"metadata": {"annotations": {"volcano.sh/preemptable": "true"}}}, "metadata.annotations", "PodGroups"),
+        ({"metadata": {"labels": {LWS + "name": "llm"}}}, "metadata.labels", "is not carried over"),
+        ({"spec": {"networkConfig": {"policy": "Shared"}}}, "spec.networkConfig.policy", "check its spelling"),
         ({"worker": template(resources={"limits": {"google.com/tpu": 4}})}, "resources.limits", "TPU_*"),
         ({"worker": template(args=[LWS + "subgroup-index"])}, "args[0]", "subgroup-index is not carried over"),
         ({"worker": template() | {"metadata": {"finalizers": ["a/b"]}}}, "metadata.finalizers", "not carried over"),
@@ -180,12 +185,54 @@ def test_what_cannot_be_carried_is_named_with_its_place(fields, path, said):
         (leader_worker_set() | {"spec": {}}, f"<stdin>:5: {GROUP}: is required"),
         (leader_worker_set() | {"metadata": []}, "<stdin>:3: metadata.name: is required"),
         (leader_worker_set() | {"apiVersion": "v2"}, "<stdin>:1: apiVersion: must be leaderworkerset.x-k8s.io/v1"),
+        (leader_worker_set({"metadata": {}}), f"<stdin>:8: {GROUP}.workerTemplate.spec.containers: must list"),
         (["a"], "<stdin>:1: kind: is required"),
     ],
 )
 def test_bad_input_is_refused_at_its_line_and_nothing_is_printed(source, error):
     [line] = run(source).errors
     assert line.startswith(error)
+
+
+@pytest.mark.parametrize(
+    ("spec", "said"),
+    [
+        ({"selector": {"statefulset.kubernetes.io/pod-name": "llm-0"}}, "pod-name is not carried over"),
+        ({"url": "http://llm-0.llm.team:8000"}, "llm-0.llm will not resolve"),
+        ({"sourceLabels": ["__meta_kubernetes_pod_label_leaderworkerset_sigs_k8s_io_name"]}, "is not carried over"),
+    ],
+)
+def test_what_another_document_would_miss_is_named(spec, said):
+    assert said in converted(leader_worker_set(), other("Any", **spec))[1]
+
+
+def test_what_kubectl_get_prints_can_be_applied_later_and_the_operators_own_objects_are_left_alone():
+    ours, theirs = (other("Service", selector={LWS + "name": "llm"}) for _ in range(2))
+    theirs["metadata"]["ownerReferences"] = [{"kind": "LeaderWorkerSet", "name": "llm"}]
+    stored = ours | {"metadata": {"name": "x", "resourceVersion": "7", "managedFields": [{}]}}
+    unnamed = {"kind": MODEL_SERVING.kind, "metadata": None}
+
+    (_, *printed), notes = converted({"kind": "List", "items": [leader_worker_set(), stored, theirs, unnamed]})
+
+    assert (printed[0]["metadata"], printed[1:]) == ({"name": "x"}, [theirs, unnamed])
+    assert "goes with that" in notes
+
+
+def test_two_that_would_be_one_modelserving_are_refused():
+    (serving,), _ = converted(leader_worker_set())
+    for first in (serving, leader_worker_set()):
+        assert "metadata.name: is already used at <stdin>:4" in run(first, leader_worker_set()).errors[0]
+    converted(serving, leader_worker_set(metadata={"namespace": "team"}))
+
+
+def test_blank_policies_and_an_empty_template_for_no_workers_are_accepted_as_by_the_operator():
+    leader = template(pod={"hostname": "one"})
+    source = leader_worker_set(size=1, leaderTemplate=leader, workerTemplate={}, restartPolicy="")
+
+    (serving,), _ = converted(source)
+
+    assert serving["spec"]["recoveryPolicy"] == "ServingGroupRecreate"
+    assert ["hostname" in each["spec"] for each in render(serving).pods] == [False]
 
 
 def test_a_file_with_nothing_to_convert_passes_through_and_says_so():
