@@ -14,10 +14,9 @@ from ipaddress import ip_address, ip_network
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
-import orjson
-
+from kthena.client.auth_provider import PROVIDERS, ProviderTokens
 from kthena.client.exec_plugin import Identity, run_plugin
-from kthena.client.kubeconfig import AuthProvider, Cluster, CredentialsError, Selection, User, search_paths, select
+from kthena.client.kubeconfig import Cluster, CredentialsError, Selection, User, search_paths, select
 
 __all__ = ["Access", "Credentials", "CredentialsError"]
 
@@ -48,6 +47,7 @@ class Credentials:
         self._access: Access | None = None
         self._lock = asyncio.Lock()
         self._tls: tuple[object, ssl.SSLContext] | None = None
+        self._tokens = ProviderTokens(_proxy_from_environment)
 
     def for_another_loop(self) -> "Credentials":
         other = copy.copy(self)
@@ -76,11 +76,9 @@ class Credentials:
         if proxy and urlsplit(proxy).scheme not in ("http", "https"):
             raise ValueError("only http:// and https:// proxies are supported; for SOCKS, go through `kubectl proxy`")
         authority = _contents(cluster.certificate_authority, cluster.certificate_authority_data) if is_tls else b""
-        if authority and cluster.insecure_skip_tls_verify:
-            raise ValueError("it has both a certificate authority and insecure-skip-tls-verify")
-        # Credentials never cross a network in plain text.
-        may_identify = is_tls or (_is_loopback(server) and not proxy)
-        identity = await _identity(user if may_identify else User(), cluster, authority)
+        # Credentials cross a network in plain text only where the address itself says http://.
+        may_identify = "://" in cluster.server or (_is_loopback(server) and not proxy)
+        identity = await _identity(user if may_identify else User(), cluster, authority, self._tokens)
         impersonation = _impersonation(user)
         if not all(map(str.isprintable, [identity.authorization or "", *(value for _, value in impersonation)])):
             raise ValueError("its token or an `as` field holds a line break or another control character")
@@ -101,7 +99,7 @@ class Credentials:
         if found or not self._kubeconfig:
             # In a pod, another server alone is no reason to leave the service account.
             in_pod = bool(os.environ.get("KUBERNETES_SERVICE_HOST")) and (SERVICE_ACCOUNT / "token").is_file()
-            selection = select(paths, self._context, self._server)
+            selection = select(paths, self._context, self._server, from_flag=bool(self._kubeconfig))
             if selection and (selection.context or not in_pod):
                 return selection
             if in_pod:
@@ -114,8 +112,10 @@ class Credentials:
     def _select_again(self, first: Selection) -> Selection:
         """Takes up rotated credentials. `kubectl config use-context` must not move a running process elsewhere."""
         with suppress(CredentialsError):
-            now = select(search_paths(self._kubeconfig), first.context, self._server) if first.context else None
-            if now and now.cluster.server == first.cluster.server:
+            paths = search_paths(self._kubeconfig)
+            now = select(paths, first.context, self._server, from_flag=False) if first.context else None
+            # A file that is half written may have no user yet.
+            if now and now.cluster.server == first.cluster.server and now.user.model_fields_set:
                 return now
         return first
 
@@ -160,21 +160,25 @@ def _is_loopback(server: str) -> bool:
 
 
 def _contents(path: str, data: bytes) -> bytes:
-    return Path(path).read_bytes() if path else data
+    return Path(path).read_bytes() if path and not data else data
 
 
-async def _identity(user: User, cluster: Cluster, authority: bytes) -> Identity:
+async def _identity(user: User, cluster: Cluster, authority: bytes, tokens: ProviderTokens) -> Identity:
     certificate = _contents(user.client_certificate, user.client_certificate_data)
     key = certificate and _contents(user.client_key, user.client_key_data)
-    authorization = _authorization(user)
-    if user.exec and not (authorization or certificate):
-        return await run_plugin(user.exec, cluster, authority)
-    return Identity(authorization, certificate, key, time.time() + _REREAD_SECONDS)
+    authorization, renew_at, provider = _authorization(user), time.time() + _REREAD_SECONDS, user.auth_provider
+    if provider and provider.name in PROVIDERS and not authorization:
+        token = await tokens.current(provider)
+        return Identity(f"Bearer {token.text}", certificate, key, min(renew_at, token.renew_at))
+    if not (authorization or certificate):
+        if user.exec:
+            return await run_plugin(user.exec, cluster, authority)
+        if provider:
+            raise ValueError(f"the auth-provider {provider.name!r} is not supported; use an exec plugin")
+    return Identity(authorization, certificate, key, renew_at)
 
 
 def _authorization(user: User) -> str | None:
-    if user.username:
-        return "Basic " + base64.b64encode(f"{user.username}:{user.password}".encode()).decode()
     token = user.token.strip()
     if user.token_file:
         # The file wins, while it can be read.
@@ -182,20 +186,9 @@ def _authorization(user: User) -> str | None:
             token = Path(user.token_file).read_text().strip() or token
         if not token:
             raise ValueError(f"{user.token_file} is empty")
-    if user.auth_provider and not token:
-        token = _id_token(user.auth_provider)
+    if user.username and not token:
+        return "Basic " + base64.b64encode(f"{user.username}:{user.password}".encode()).decode()
     return f"Bearer {token}" if token else None
-
-
-def _id_token(provider: AuthProvider) -> str:
-    """Refreshing it is left to kubectl: a refresh token may work only once, and we never write a kubeconfig."""
-    if provider.name != "oidc":
-        raise ValueError(f"the auth-provider {provider.name!r} is not supported; use an exec plugin")
-    token = provider.config.get("id-token", "")
-    with suppress(ValueError, LookupError, TypeError):
-        if orjson.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))["exp"] > time.time():
-            return token
-    raise ValueError("its oidc id-token is missing or has expired; run kubectl to renew it, or use an exec plugin")
 
 
 def _impersonation(user: User) -> tuple[tuple[str, str], ...]:

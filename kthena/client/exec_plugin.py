@@ -21,7 +21,6 @@ _TIMEOUT_SECONDS = 60
 _INTERACTIVE_TIMEOUT_SECONDS = 300
 _EXPIRY_MARGIN_SECONDS = 10
 _GROUP = "client.authentication.k8s.io"
-_V1, _BETA = f"{_GROUP}/v1", f"{_GROUP}/v1beta1"
 
 
 @dataclass(frozen=True)
@@ -38,9 +37,9 @@ class _PluginError(Exception):
 
 async def run_plugin(plugin: Exec, cluster: Cluster, authority: bytes) -> Identity:
     try:
-        if plugin.api_version not in (_V1, _BETA):
-            raise _PluginError(f"has the apiVersion {plugin.api_version!r}; use {_V1} or {_BETA}")
-        spec: Object = {"interactive": _is_interactive(plugin)}
+        if not plugin.api_version:
+            raise _PluginError(f"has no apiVersion; use {_GROUP}/v1")
+        spec: Object = {"interactive": plugin.interactive_mode != "Never" and os.isatty(0)}
         if plugin.provide_cluster_info:
             spec["cluster"] = _cluster_info(cluster, authority)
         info = orjson.dumps({"kind": "ExecCredential", "apiVersion": plugin.api_version, "spec": spec}).decode()
@@ -50,13 +49,12 @@ async def run_plugin(plugin: Exec, cluster: Cluster, authority: bytes) -> Identi
         raise CredentialsError(f"the credential plugin {plugin.command!r} {error}") from None
 
 
-def _is_interactive(plugin: Exec) -> bool:
-    mode = plugin.interactive_mode or ("IfAvailable" if plugin.api_version == _BETA else "")
-    if mode not in ("Never", "IfAvailable", "Always"):
-        raise _PluginError("needs an interactiveMode of Never, IfAvailable or Always")
-    if mode == "Always" and not os.isatty(0):
-        raise _PluginError("has the interactiveMode Always, but standard input is not a terminal")
-    return mode != "Never" and os.isatty(0)
+async def output_of(command: str, arguments: list[str]) -> bytes:
+    """For a helper that does not speak the plugins' protocol."""
+    try:
+        return await _output(Exec.model_construct(command=command, args=arguments), dict(os.environ), interactive=False)
+    except _PluginError as error:
+        raise CredentialsError(f"the credential helper {command!r} {error}") from None
 
 
 def _cluster_info(cluster: Cluster, authority: bytes) -> Object:
@@ -73,8 +71,8 @@ def _cluster_info(cluster: Cluster, authority: bytes) -> Object:
 
 async def _output(plugin: Exec, env: dict[str, str], *, interactive: bool) -> bytes:
     """Standard error is ours, so that a login prompt can be seen."""
-    # By our own PATH, and not one that the plugin's `env` sets.
-    if (program := shutil.which(plugin.command)) is None:
+    # kubectl looks only on its own PATH, so that goes before one that the plugin's `env` sets.
+    if (program := shutil.which(plugin.command) or shutil.which(plugin.command, path=env.get("PATH"))) is None:
         raise _PluginError(f"was not found, or is not executable. {plugin.install_hint}".strip())
     # A session of its own can be killed whole, but could not prompt on the terminal or get its Ctrl-C.
     detached = os.name == "posix" and not (interactive or _has_terminal())

@@ -1,16 +1,17 @@
 """Reads and merges kubeconfig files by the rules of client-go's `tools/clientcmd`.
 
 The Python client's loader merges in the opposite order and ignores impersonation, so it would choose another cluster
-and another user than kubectl does. No message here quotes a value, which could be a secret.
+and another user than kubectl does. A file that kubectl refuses is still taken where it is clear which cluster and user
+it means. No message here quotes a value, which could be a secret.
 """
 
 import base64
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import orjson
 import yaml
@@ -35,11 +36,18 @@ def _from_own_folder(path: str, info: ValidationInfo) -> str:
 
 
 def _command(command: str, info: ValidationInfo) -> str:
-    return _from_own_folder(command, info) if os.sep in command else command
+    if os.sep not in command:
+        return command
+    beside = _from_own_folder(command, info)
+    return os.path.abspath(command) if os.path.isfile(command) and not os.path.exists(beside) else beside
 
 
 def _decoded(text: object) -> object:
-    return base64.b64decode("".join(text.splitlines()), validate=True) if isinstance(text, str) else text
+    return base64.b64decode("".join(text.split()), validate=True) if isinstance(text, str) else text
+
+
+def _texts(config: object) -> object:
+    return {key: str(each) for key, each in config.items() if each is not None} if isinstance(config, dict) else config
 
 
 _File = Annotated[str, AfterValidator(_from_own_folder)]
@@ -49,7 +57,7 @@ _Data = Annotated[bytes, BeforeValidator(_decoded)]
 class _Section(BaseModel):
     # A controller in a pod reads no kubeconfig, and should not pay for building these.
     model_config = ConfigDict(
-        alias_generator=lambda name: name.replace("_", "-"), strict=True, frozen=True, defer_build=True
+        alias_generator=lambda name: name.replace("_", "-"), coerce_numbers_to_str=True, frozen=True, defer_build=True
     )
 
     @model_validator(mode="before")
@@ -92,7 +100,7 @@ class Exec(_Section):
 
 
 class AuthProvider(_Named):
-    config: dict[str, str] = {}
+    config: Annotated[dict[str, str], BeforeValidator(_texts)] = {}
 
 
 class User(_Section):
@@ -118,24 +126,19 @@ class _Context(_Section):
     namespace: str = ""
 
 
-class _NamedCluster(_Named):
-    cluster: Cluster = Field(default_factory=Cluster)
+class _Entry(_Named):
+    """Its body is read only if it is chosen, so that a fault in another cluster's entry stops nothing."""
 
-
-class _NamedUser(_Named):
-    user: User = Field(default_factory=User)
-
-
-class _NamedContext(_Named):
-    context: _Context = Field(default_factory=_Context)
+    cluster: Any = {}
+    user: Any = {}
+    context: Any = {}
 
 
 class _Config(_Section):
-    kind: Literal["Config", ""] = ""
     current_context: str = ""
-    clusters: list[_NamedCluster] = []
-    users: list[_NamedUser] = []
-    contexts: list[_NamedContext] = []
+    clusters: list[_Entry] = []
+    users: list[_Entry] = []
+    contexts: list[_Entry] = []
 
 
 @dataclass(frozen=True)
@@ -153,64 +156,68 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
-_Entry = TypeVar("_Entry", bound=_Named)
+_Body = TypeVar("_Body", bound=_Section)
 
 
 def search_paths(explicit: str | None) -> list[str]:
-    if explicit:
-        return [os.path.expanduser(explicit)]
-    listed = os.environ.get("KUBECONFIG")
-    return [each for each in listed.split(os.pathsep) if each] if listed else [os.path.expanduser("~/.kube/config")]
+    listed = explicit or os.environ.get("KUBECONFIG") or "~/.kube/config"
+    paths = [explicit] if explicit and os.path.exists(explicit) else listed.split(os.pathsep)
+    return [os.path.expanduser(each) for each in paths if each]
 
 
-def select(paths: Sequence[str], context: str | None, server: str | None) -> Selection | None:
+def select(paths: Sequence[str], context: str | None, server: str | None, *, from_flag: bool) -> Selection | None:
     """`None` when nothing names a context or a server. The first file to give a name wins that entry, whole."""
-    files = [_read(path) for path in paths]
-    name = context or next((each.current_context for each in files if each.current_context), "")
+    files = {path: _read(path) for path in paths}
+    current = [each.current_context for each in files.values() if each.current_context]
+    # kubectl's flag takes no list, so there is no rule that says which is meant.
+    if from_flag and not context and len(set(current)) > 1:
+        raise CredentialsError("the files in --kubeconfig differ in their current-context; pass --context")
+    name = context or next(iter(current), "")
     if not (name or server):
         return None
-    chosen = _first([entry for each in files for entry in each.contexts], name)
+    chosen = _first(files, "context", name, _Context)
     if name and chosen is None:
         raise CredentialsError(f"there is no context {name!r} in {os.pathsep.join(paths)}")
-    names = chosen.context if chosen else _Context()
-    named_cluster = _first([entry for each in files for entry in each.clusters], names.cluster)
-    named_user = _first([entry for each in files for entry in each.users], names.user)
-    cluster, user = named_cluster.cluster if named_cluster else Cluster(), named_user.user if named_user else User()
+    names = chosen or _Context()
+    cluster = _first(files, "cluster", names.cluster, Cluster) or Cluster()
+    user = _first(files, "user", names.user, User) or User()
     if server:
-        cluster = cluster.model_copy(update={"server": server, "tls_server_name": ""})
+        cluster = cluster.model_copy(update={"server": server})
     if not cluster.server:
         raise CredentialsError(f"context {name!r} names the cluster {names.cluster!r}, for which no server is given")
-    if names.user and named_user is None and cluster.server.startswith("https:"):
-        raise CredentialsError(f"context {name!r} names the user {names.user!r}, which no kubeconfig defines")
-    if conflict := _conflict(cluster, user):
-        raise CredentialsError(f"cannot use context {name!r}: {conflict}")
+    if (user.as_uid or user.as_groups or user.as_user_extra) and not user.as_user:
+        raise CredentialsError(f"cannot use context {name!r}: as-uid, as-groups and as-user-extra need `as`")
     return Selection(name, cluster, user, names.namespace or "default")
 
 
-def _first(entries: Sequence[_Entry], name: str) -> _Entry | None:
-    return next((each for each in entries if each.name == name), None)
+def _first(files: Mapping[str, _Config], key: str, name: str, model: type[_Body]) -> _Body | None:
+    for path, config in files.items():
+        for index, entry in enumerate(getattr(config, f"{key}s")):
+            if entry.name == name:
+                return _validated(model, getattr(entry, key), path, f"{key}s", index, key)
+    return None
+
+
+def _validated(model: type[_Body], fields: object, path: str, *within: str | int) -> _Body:
+    try:
+        return model.model_validate(fields, context=Path(path).absolute().parent)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, (*within, *problem["loc"])))
+        detail = f"{place}: {problem['msg']}" if place else "it is not a kubeconfig"
+        raise CredentialsError(f"cannot use {path}: {detail}") from None
 
 
 def _read(path: str) -> _Config:
     try:
         document = _parse(Path(path).read_bytes())
-        config = _Config.model_validate({} if document is None else document, context=Path(path).absolute().parent)
     except FileNotFoundError:
         return _Config()
     except OSError as error:
         raise CredentialsError(f"cannot use {path}: {error.strerror}") from None
-    except ValidationError as error:
-        problem = error.errors()[0]
-        place = ".".join(map(str, problem["loc"]))
-        detail = f"{place}: {problem['msg']}" if place else "it is not a kubeconfig"
-        raise CredentialsError(f"cannot use {path}: {detail}") from None
     except (yaml.YAMLError, ValueError, RecursionError):
         raise CredentialsError(f"cannot use {path}: it is not valid YAML") from None
-    for section in ("clusters", "users", "contexts"):
-        names = [each.name for each in getattr(config, section)]
-        if len(set(names)) < len(names):
-            raise CredentialsError(f"cannot use {path}: {max(names, key=names.count)!r} is twice in its {section}")
-    return config
+    return _validated(_Config, {} if document is None else document, path)
 
 
 def _parse(text: bytes) -> object:
@@ -218,23 +225,3 @@ def _parse(text: bytes) -> object:
     with suppress(orjson.JSONDecodeError):
         return orjson.loads(text)
     return next(yaml.load_all(text, _Loader), None)
-
-
-def _conflict(cluster: Cluster, user: User) -> str | None:
-    """What kubectl refuses, where choosing one reading would be a guess at who the user is."""
-    for field, path, data in (
-        ("certificate-authority", cluster.certificate_authority, cluster.certificate_authority_data),
-        ("client-certificate", user.client_certificate, user.client_certificate_data),
-        ("client-key", user.client_key, user.client_key_data),
-    ):
-        if path and data:
-            return f"it has both {field} and {field}-data"
-    if (user.client_certificate or user.client_certificate_data) and not (user.client_key or user.client_key_data):
-        return "its client certificate needs client-key or client-key-data"
-    if (user.token or user.token_file) and (user.username or user.password):
-        return "it has both a token and a username or password"
-    if user.exec and user.auth_provider:
-        return "it has both exec and auth-provider"
-    if (user.as_uid or user.as_groups or user.as_user_extra) and not user.as_user:
-        return "as-uid, as-groups and as-user-extra need `as`"
-    return None

@@ -101,9 +101,7 @@ def test_at_a_terminal_it_reads_what_is_typed_if_its_mode_allows(files, terminal
 @pytest.mark.parametrize(
     ("fields", "theirs", "ours"),
     [
-        ({"interactiveMode": "Always"}, "not a terminal", "not a terminal"),
-        ({"interactiveMode": None}, "interactiveMode must be", "needs an interactiveMode"),
-        ({"version": "client.authentication.k8s.io/v1alpha1"}, "invalid apiVersion", f"use {V1}"),
+        ({"version": ""}, "apiVersion must be", f"use {V1}"),
         ({"apiVersion": BETA}, "plugin returned version", f"answered in {V1}"),
         ({"command": "no-such-login", "installHint": "Ask Ann."}, "Ask Ann.", "not found.*Ask Ann."),
         ({"script": "exit 3"}, "exit code 3", "exit code 3"),
@@ -118,6 +116,23 @@ def test_what_kubectl_refuses_is_refused(files, fields, theirs, ours):
     assert theirs in files.kubectl("auth", "whoami").stderr
     with pytest.raises(UserError, match=ours):
         files.ours()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"interactiveMode": None},
+        {"interactiveMode": "Always"},
+        {"version": "client.authentication.k8s.io/v1alpha1"},
+        {"command": ".kube/bin/login"},
+        {"command": "login-elsewhere", "env": [{"name": "PATH", "value": ".kube/bin:/bin:/usr/bin"}]},
+    ],
+)
+def test_a_plugin_that_only_kubectl_refuses_is_run(files, fields):
+    files.use(plugin(files, **fields))
+    (files.folder / ".kube/bin/login-elsewhere").symlink_to("login")
+
+    assert files.ours()[0]["username"] == CONTROLLER_USER
 
 
 def wait_until_killed(files):

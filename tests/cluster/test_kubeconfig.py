@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import json
-import time
 
 import pytest
 
@@ -88,7 +87,7 @@ def test_data_and_files_can_be_mixed(files):
     assert files.agreed_user()["username"] == "certificate-holder"
 
 
-def test_the_tls_server_name_is_checked_unless_the_server_is_overridden(files):
+def test_the_tls_server_name_is_checked_even_when_the_server_is_overridden(files):
     files.use(cluster={"tls-server-name": "kubernetes.default"})
     assert files.agreed_user()["username"] == ADMIN
 
@@ -96,7 +95,8 @@ def test_the_tls_server_name_is_checked_unless_the_server_is_overridden(files):
     assert "not wrong" in files.kubectl("auth", "whoami").stderr
     with pytest.raises(UserError, match="not valid for 'wrong'"):
         files.ours()
-    assert files.agreed_user(server=files.box.plane.server)["username"] == ADMIN
+    with pytest.raises(UserError, match="not valid for 'wrong'"):
+        files.ours(server=files.box.plane.server)
 
 
 @pytest.mark.parametrize("server", ["http://{}/k8s/clusters/c-1/?dropped", "{}"], ids=["a path", "no scheme"])
@@ -119,17 +119,14 @@ def test_requests_go_to_the_same_address(files, server):
 @pytest.mark.parametrize(
     ("user", "cluster", "theirs", "ours"),
     [
-        ({}, {"certificate-authority-data": "YQ=="}, "both specified", "both certificate-authority and"),
-        ({}, {"insecure-skip-tls-verify": True}, "insecure flag", "and insecure-skip-tls-verify"),
         ({}, {"certificate-authority": "missing"}, "unable to read", r"No such file.*\.kube/missing"),
-        ({"client-certificate-data": "YQ=="}, {}, "must be specified", "needs client-key"),
+        ({"client-certificate-data": "YQ=="}, {}, "must be specified", "must be a pair"),
         ({"client-key-data": "sesame!"}, {}, "illegal base64", r"users\.0\.user\.client-key-data: .*base64"),
         ({"token": "sesame", "as-groups": ["a"]}, {}, "without impersonating", "need `as`"),
-        ({"token": "sesame", "username": "a"}, {}, "more than one", "both a token and a username"),
         ({"token": ["sesame"]}, {}, "cannot unmarshal", r"users\.0\.user\.token: .*string"),
         ({"token": "sesame\nopen"}, {}, "invalid header field", "holds a line break"),
         ({"tokenFile": "missing"}, {}, "no such file", "No such file"),
-        ({"auth-provider": {"name": "gcp"}}, {}, "has been removed", "'gcp' is not supported; use an exec plugin"),
+        ({"auth-provider": {"name": "azure"}}, {}, "has been removed", "'azure' is not supported; use an exec"),
     ],
 )
 def test_what_kubectl_refuses_is_refused(files, user, cluster, theirs, ours):
@@ -148,8 +145,6 @@ def test_what_kubectl_refuses_is_refused(files, user, cluster, theirs, ours):
         ({}, {"context": "other"}, "no context 'other'"),
         ({"current-context": ""}, {}, "no current-context"),
         ({"clusters": []}, {}, "the cluster 'one'"),
-        ({"users": []}, {}, "the user 'one'"),
-        ({"users": [{"name": "one", "user": {}}] * 2}, {}, "'one' is twice in its users"),
     ],
 )
 def test_a_name_that_leads_nowhere_is_an_error(files, edit, where, ours):
@@ -168,21 +163,37 @@ def test_a_socks_proxy_is_refused_with_a_way_out(files):
         files.ours()
 
 
-def test_an_oidc_token_is_sent_until_it_expires(files):
-    def use(seconds):
-        claims = base64.urlsafe_b64encode(json.dumps({"exp": time.time() + seconds}).encode()).decode().rstrip("=")
-        files.use({"auth-provider": {"name": "oidc", "config": {"id-token": f"a.{claims}.c"}}})
-        return f"Bearer a.{claims}.c"
+def test_what_kubectl_refuses_is_taken_where_its_meaning_is_clear(files):
+    plane, token = files.box.plane, {"token": files.tokens[ADMIN]}
+    both = files.write("both.pem", plane.client_certificate.read_text() + plane.client_key.read_text())
+    for user, cluster, name in (
+        (token, {"certificate-authority": "missing", "certificate-authority-data": encoded(plane.certificate)}, ADMIN),
+        (token, {"insecure-skip-tls-verify": "true"}, ADMIN),
+        (token | {"username": "a", "password": 1234}, {}, ADMIN),
+        ({"client-certificate": str(both), "auth-provider": {"name": "azure"}}, {}, "certificate-holder"),
+    ):
+        config = files.config(user, cluster)
+        config["users"] += [{"name": each, "user": {"client-key-data": "<key>"}} for each in ("one", "unused")]
+        files.write(".kube/config", config)
 
-    assert use(600) == asyncio.run(Credentials().access()).authorization
-    use(-1)
-    with pytest.raises(UserError, match="has expired; run kubectl"):
-        files.ours()
+        assert files.ours()[0]["username"] == name
 
 
-@pytest.mark.parametrize(("host", "is_sent"), [("k8s.test", False), ("127.0.0.1", True)])
-def test_a_token_goes_in_plain_text_only_to_loopback(files, host, is_sent):
-    files.use(cluster={"server": f"http://{host}"})
+def test_paths_may_start_at_home_and_the_flag_takes_a_list_that_names_one_context(files):
+    files.write("dev", files.config({"token": files.tokens[CONTROLLER_USER]}, name="dev"))
+    files.write("prod", files.config(name="prod"))
+    files.write("unset", files.config(name="prod") | {"current-context": ""})
+    files.search("~/dev")
+
+    assert files.ours()[0]["username"] == files.ours("unset:~/dev")[0]["username"] == CONTROLLER_USER
+    assert files.ours("dev:prod", "prod")[0]["username"] == ADMIN
+    with pytest.raises(UserError, match="differ in their current-context; pass --context"):
+        files.ours("dev:prod")
+
+
+@pytest.mark.parametrize(("server", "is_sent"), [("http://k8s.test", True), ("k8s.test", False), ("127.0.0.1", True)])
+def test_a_token_crosses_a_network_in_plain_text_only_where_the_address_says_so(files, server, is_sent):
+    files.use(cluster={"server": server})
 
     # This makes no request.
     assert bool(asyncio.run(Credentials().access()).authorization) == is_sent
@@ -204,6 +215,7 @@ def test_a_running_process_takes_up_a_new_token_but_stays_on_its_cluster(files, 
     files.write("prod", files.config({"token": "prod"}, elsewhere, name="prod"))
     assert access() == (files.box.plane.server, "Bearer second")
 
-    for content in (files.config({"token": "third"}, elsewhere, name="dev"), "half: [written"):
+    no_user = files.config(name="dev") | {"users": []}
+    for content in (files.config({"token": "third"}, elsewhere, name="dev"), "half: [written", no_user):
         files.write("dev", content)
         assert access() == (files.box.plane.server, "Bearer second")
