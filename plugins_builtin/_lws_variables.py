@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kthena import Context, Problem
-from plugins_builtin._templates import items, pod_specs
+from plugins_builtin._templates import commands, items, pod_specs
 
 _PREFIX = "LWS_"
 EQUIVALENTS = {
@@ -38,7 +38,7 @@ def unset_variables(ctx: Context) -> Iterator[Problem]:
 
 def _unset(container: dict[str, Any]) -> list[str]:
     env = items(container, "env", dict)
-    script = _COMMENT.sub("", "\n".join(_commands(container)))
+    script = _COMMENT.sub("", "\n".join(commands(container)))
     text = "\n".join([script, *(str(each.get("value")) for each in env)])
     if _PREFIX not in text:
         return []
@@ -54,11 +54,3 @@ def _unset(container: dict[str, Any]) -> list[str]:
     if any(each.startswith(_PREFIX) or _PREFIX.startswith(each) for each in prefixes):
         return []
     return [name for name in dict.fromkeys(read) if name not in handled]
-
-
-def _commands(container: dict[str, Any]) -> Iterator[str]:
-    yield from (*items(container, "command", str), *items(container, "args", str))
-    lifecycle = container.get("lifecycle")
-    probes = (container.get(f"{kind}Probe") for kind in ("startup", "readiness", "liveness"))
-    for handler in (*probes, *(lifecycle.values() if isinstance(lifecycle, dict) else ())):
-        yield from items(handler.get("exec") if isinstance(handler, dict) else None, "command", str)

@@ -30,6 +30,15 @@ def pod_specs(ctx: Context) -> Iterator[PodSpec]:
             yield PodSpec(f"{path}.workerTemplate.spec", role.name, False, role.worker_template.spec)
 
 
+def commands(container: dict[str, Any]) -> Iterator[str]:
+    """The words of its command, its probes and its lifecycle hooks."""
+    yield from (*items(container, "command", str), *items(container, "args", str))
+    lifecycle = container.get("lifecycle")
+    probes = (container.get(f"{kind}Probe") for kind in ("startup", "readiness", "liveness"))
+    for handler in (*probes, *(lifecycle.values() if isinstance(lifecycle, dict) else ())):
+        yield from items(handler.get("exec") if isinstance(handler, dict) else None, "command", str)
+
+
 def items(holder: object, key: str, kind: type[_T]) -> list[_T]:
     """The items of that type in a list field, or none if there is no such list."""
     value = holder.get(key) if isinstance(holder, dict) else None

@@ -1,9 +1,12 @@
+from collections.abc import Iterator
+from contextlib import suppress
+
 from pydantic import Field
 
-from kthena import InvalidSpecError, Label, Plugin, Pod, PodContext, container, hookimpl
+from kthena import Context, InvalidSpecError, Label, Plugin, Pod, PodContext, Problem, container, hookimpl
 from plugins_builtin.engines import flags, vllm_rules
 from plugins_builtin.engines.command import Container, not_found, starts_ray
-from plugins_builtin.engines.dns import use_cluster_dns
+from plugins_builtin.engines.dns import resolver_warnings, use_cluster_dns
 from plugins_builtin.engines.flags import Engine
 from plugins_builtin.engines.layout import Layout
 from plugins_builtin.routing.roles import SplitsRoles, picker_skips_workers
@@ -27,6 +30,18 @@ class EngineRendezvous(Plugin):
     """Where the entry pod awaits its workers. 29501 for vLLM, 29550 for its data parallelism, 20000 for SGLang."""
 
     @hookimpl
+    def validate_spec(self, ctx: Context) -> Iterator[Problem]:
+        """Only warnings. What is refused is refused when a pod is shaped."""
+        for pod, layout in Layout.in_templates(ctx, self.container, self.engine):
+            with suppress(InvalidSpecError):
+                if layout.pods == 1 or _uses_ray(layout):
+                    continue
+                wanted = self._wanted(layout)
+                yield from (Problem(pod.path, message, warning=True) for message in _warnings(layout, wanted))
+                if any(_ENTRY in str(layout.command.spelt.get(flag, value)) for flag, value in wanted.items()):
+                    yield from resolver_warnings(pod, gets_cluster_dns=True)
+
+    @hookimpl
     def on_pod_create(self, pod: Pod, ctx: PodContext) -> None:
         if not ctx.role.worker_replicas:
             return
@@ -36,15 +51,14 @@ class EngineRendezvous(Plugin):
             return
         layout = Layout.of(engine, ctx, self.container, self.engine)
         command = layout.command
-        if any(each and each.uses_ray for each in (layout.entry, layout.worker)):
+        if _uses_ray(layout):
             return
         if command.container is not engine:
             raise not_found(engine)
         _check(layout)
-        wanted = self._sglang(layout) if command.engine == "sglang" else self._vllm(layout)
-        missing = {flag: value for flag, value in wanted.items() if not command.has(flag)}
-        if any(_ENTRY in str(value) for value in missing.values()):
-            _check_resolver(pod)
+        # A flag inside a variable is overridden, but for a data-parallel rank, which may count other roles' too.
+        kept = {*command.spelt, *filter(command.has, [flags.DATA_RANK])}
+        missing = {flag: value for flag, value in self._wanted(layout).items() if flag not in kept}
         if flags.HEADLESS in missing:
             vllm_rules.check_can_be_headless(command)
             _drop_network_probes(engine)
@@ -56,21 +70,24 @@ class EngineRendezvous(Plugin):
             pod["metadata"]["labels"].setdefault(Label.TAKES_REQUESTS, "true")
         command.append([str(word) for pair in missing.items() for word in pair if word is not None])
 
+    def _wanted(self, layout: Layout) -> Wanted:
+        """These must not change between versions of this plugin: a worker may be rebuilt beside an older entry pod."""
+        return self._sglang(layout) if layout.command.engine == "sglang" else self._vllm(layout)
+
     def _sglang(self, layout: Layout) -> Wanted:
         address = f"{_ENTRY}:{self.port or _SGLANG_PORT}"
         return {flags.NODES: layout.pods, flags.NODE_RANK: layout.index, flags.INIT_ADDRESS: address}
 
     def _vllm(self, layout: Layout) -> Wanted:
         command, local = layout.command, layout.local_ranks()
-        held = _ranks_held(layout) if local is None else local[1]
-        vllm_rules.check_balancing(command, held if layout.index else None)
+        vllm_rules.check_balancing(command)
         serves = command.balancing or _implies_hybrid(layout)
         headless: Wanted = {flags.HEADLESS: None} if layout.index and not serves else {}
-        if local is None:
+        if local is None or _goes_by_nodes(layout, local):
             node: Wanted = {flags.NODES: layout.pods, flags.NODE_RANK: layout.index}
             # vLLM works this out from --nnodes in every other mode.
             if command.has(flags.MULTI_PORT_BALANCING) and not command.has(flags.DATA_LOCAL):
-                node[flags.DATA_LOCAL] = (command.number(flags.DATA) or 1) // layout.pods
+                node[flags.DATA_LOCAL] = max(1, (command.number(flags.DATA) or 1) // layout.pods)
             return {**node, flags.MASTER_ADDRESS: _ENTRY, flags.MASTER_PORT: self.port or _MASTER_PORT, **headless}
         ranks = command.number(flags.DATA) or 1
         if not command.has(flags.DATA_RANK) and ranks != (placed := local[0] + local[1] * (layout.pods - 1)):
@@ -84,8 +101,25 @@ class EngineRendezvous(Plugin):
         return {flags.DATA_LOCAL: local[layout.index > 0]} | address | start | hybrid | headless
 
 
+def _uses_ray(layout: Layout) -> bool:
+    return any(each and each.uses_ray for each in (layout.entry, layout.worker))
+
+
+def _goes_by_nodes(layout: Layout, local: tuple[int, int]) -> bool:
+    """With the data-parallel flag itself inside a variable, `--nnodes` is used wherever vLLM can work out the rest."""
+    commands = [each for each in (layout.entry, layout.worker) if each]
+    if any(flags.DATA in each.spelt for each in commands):
+        return False
+    is_hybrid = all(flags.HYBRID_BALANCING in each.spelt and len(each.balancing) == 1 for each in commands)
+    if not is_hybrid and any(each.balancing for each in commands):
+        return False
+    return local[0] == local[1] and local[0] * layout.pods == layout.command.number(flags.DATA)
+
+
 def _ranks_held(layout: Layout) -> int | None:
-    """Whole data-parallel ranks on each pod under `--nnodes`, if that is known."""
+    """Whole data-parallel ranks on each worker, if that is known."""
+    if (local := layout.local_ranks()) is not None:
+        return local[1]
     written = layout.command.flags
     if written.hidden or not written.values.get(flags.DATA, "1").isdecimal():
         return None
@@ -93,9 +127,11 @@ def _ranks_held(layout: Layout) -> int | None:
 
 
 def _implies_hybrid(layout: Layout) -> bool:
-    """An entry that balances so wants no headless worker. vLLM takes a start rank on it to mean the same."""
+    """One template names the mode. A start rank on the entry is not enough, as versions of vLLM differ on it."""
     entry, worker = layout.entry, layout.worker
-    if not (entry and worker and (entry.has(flags.DATA_START_RANK) or entry.has(flags.HYBRID_BALANCING))):
+    if not (entry and worker):
+        return False
+    if not (entry.has(flags.HYBRID_BALANCING) or (entry.has(flags.DATA_START_RANK) and worker.balancing)):
         return False
     if any(each.may_be_headless or set(each.balancing) - {flags.HYBRID_BALANCING} for each in (entry, worker)):
         return False
@@ -112,22 +148,36 @@ def _takes_requests(layout: Layout, ctx: PodContext) -> bool:
     return not any(isinstance(each, SplitsRoles) and each.split(ctx.model_serving) for each in ctx.plugins.values())
 
 
-def _check_resolver(pod: Pod) -> None:
-    spec = pod["spec"]
-    if spec.get("dnsPolicy") == "Default" and not spec.get("dnsConfig"):
-        raise InvalidSpecError("with dnsPolicy Default the entry pod's address does not resolve; remove dnsPolicy")
+def _warnings(layout: Layout, wanted: Wanted) -> Iterator[str]:
+    """What is very likely not to start, though with some engines or beside other roles it does."""
+    command = layout.command
+    if layout.wrong_nodes:
+        yield layout.wrong_nodes
+    elif not command.flags.hidden and all(command.flags.values.get(flag, "1").isdecimal() for flag in flags.SIZES):
+        try:
+            layout.gpus()
+        except InvalidSpecError as error:
+            yield str(error)
+    if command.engine != "vllm":
+        return
+    yield from vllm_rules.balancing_warnings(command, _ranks_held(layout) if layout.index else None)
+    if flags.HEADLESS in wanted:
+        yield from vllm_rules.headless_warnings(command)
+    is_internal = not (layout.index or command.balancing or command.may_be_headless or _implies_hybrid(layout))
+    has_ranks = _ranks_held(layout) and wanted.get(flags.DATA_LOCAL) != 0
+    if is_internal and has_ranks and command.has(flags.DATA_START_RANK):
+        yield (
+            f"vLLM 0.36 takes {flags.DATA_START_RANK} on the entry pod for hybrid balancing, and refuses its "
+            f"headless workers; remove it, or add {flags.HYBRID_BALANCING}"
+        )
 
 
 def _check(layout: Layout) -> None:
-    """Refuses a layout that the engine is sure to refuse. Sizes that cannot be known are left for it to judge."""
-    layout.check_nodes()
+    """Refuses a layout that the engine is sure to refuse. Sizes that are in variables are only warned of."""
+    layout.check_nodes(in_variables=False)
     if layout.entry and layout.worker and layout.entry.engine != layout.worker.engine:
         raise InvalidSpecError(f"the entry pod runs {layout.entry.engine} and its workers run {layout.worker.engine}")
-    written = layout.command.flags
-    sizes = (
-        written.values.get(flag, "1") for flag in (flags.TENSOR, flags.PIPELINE, flags.PREFILL_CONTEXT, flags.DATA)
-    )
-    if not written.hidden and all(size.isdecimal() for size in sizes):
+    if layout.command.is_literal:
         layout.gpus()
 
 

@@ -1,8 +1,14 @@
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from kthena import SERVICE, Context, GroupContext, Label, Plugin, Problem, RoleContext, hookimpl
 from plugins_builtin._lws_variables import unset_variables
+from plugins_builtin._templates import commands, items, pod_specs
+from plugins_builtin.engines.dns import resolver_warnings
+
+# Not with a domain after it, which the node's resolver may forward to the cluster's.
+_READS_ADDRESS = re.compile(r"^(?![ \t]*#).*?\$[({]?(?:ENTRY|LWS_LEADER)_ADDRESS\b(?![)}]?\.)", re.M)
 
 
 class HeadlessService(Plugin):
@@ -16,8 +22,13 @@ class HeadlessService(Plugin):
 
     @hookimpl
     def validate_spec(self, ctx: Context) -> Iterator[Problem]:
-        """Workers that look for their entry pod by LeaderWorkerSet's variables never find it."""
-        return unset_variables(ctx)
+        """Warns of pods that would never find their entry pod."""
+        yield from unset_variables(ctx)
+        for pod in pod_specs(ctx):
+            role = ctx.model_serving.spec.role(pod.role)
+            for warning in resolver_warnings(pod, gets_cluster_dns=False):
+                if role and role.worker_replicas and any(_reads_address(each) for _, each in pod.containers()):
+                    yield warning
 
     @hookimpl
     def role_companions(self, ctx: RoleContext) -> Iterator[dict[str, Any]]:
@@ -31,6 +42,11 @@ class HeadlessService(Plugin):
         for role in ctx.model_serving.spec.template.roles if self.stable_names else ():
             if ctx.scope.covers(role.name):
                 yield _service(f"{ctx.group_name}-{role.name}", selector=_entries(ctx, role.name))
+
+
+def _reads_address(container: dict[str, Any]) -> bool:
+    values = (str(each.get("value")) for each in items(container, "env", dict))
+    return any(map(_READS_ADDRESS.search, (*commands(container), *values)))
 
 
 def _entries(ctx: GroupContext, role: str) -> dict[str, str]:

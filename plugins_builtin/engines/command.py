@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -38,6 +39,8 @@ class EngineCommand:
     launcher: tuple[str, ...]
     """Empty when it is the image's entrypoint or a wrapper."""
     flags: Flags
+    spelt: Mapping[str, str]
+    """The flags that stand in the command itself and not inside a variable, with their values unexpanded."""
     container: Container
     script_end: tuple[int, int | None] | None = None
     """In a script: the script's index in the command and arguments, and where in it the engine's last word ends.
@@ -59,6 +62,14 @@ class EngineCommand:
             hint = "; with no shell, only $(NAME) is expanded" if "$" in written and not self.script_end else ""
             raise InvalidSpecError(f"{flag} must be a whole number from {least}, not {written[:80]!r}{hint}")
         return int(written)
+
+    @property
+    def is_literal(self) -> bool:
+        """No variable has a say in its sizes."""
+        sizes = (self.spelt.get(flag, "1") for flag in flags.SIZES)
+        return (
+            not self.flags.hidden and self.flags.values.keys() <= self.spelt.keys() and all(map(str.isdecimal, sizes))
+        )
 
     @property
     def uses_ray(self) -> bool:
@@ -115,14 +126,14 @@ def find_command(
 ) -> EngineCommand | None:
     """With no launcher in sight, plain arguments are taken as those of the `assumed` engine.
 
-    `given` has values to take for variables of the container's env, whatever it says.
+    `given` has the variables that every pod gets, whatever the container's env says so far.
     """
     env = tuple(
         (str(each.get("name")), None if each.get("valueFrom") else str(each.get("value") or ""))
         for each in container.get("env", ())
     )
-    # The values that `given` replaces differ from pod to pod, and would defeat the cache.
-    env = tuple((name, "" if name in (given or ()) else value) for name, value in env)
+    # They come first wherever their place matters. Their values differ from pod to pod, and would defeat the cache.
+    env = (*((name, "") for name in given or ()), *(each for each in env if each[0] not in (given or ())))
     if not container.get("command") and "vllm-openai" in str(container.get("image")):
         assumed = assumed or "vllm"
     try:
@@ -131,7 +142,23 @@ def find_command(
         raise _unreadable(error) from None
     if found is None or (not found.launcher and starts_ray(container)):
         return None
-    return EngineCommand(found.engine, found.launcher, found.flags, container, found.script_end)
+    spelt = _spelt(tuple(_argv(container)), found.engine)
+    values = found.flags.values if spelt is None else spelt
+    return EngineCommand(found.engine, found.launcher, found.flags, values, container, found.script_end)
+
+
+@lru_cache(maxsize=64)
+def _spelt(written: tuple[str, ...], engine: Engine) -> Mapping[str, str] | None:
+    """`None` if a script's launcher is itself in a variable."""
+    argv = [word.replace("\0", "") for word in written]
+    if (index := _script_index(argv)) is None:
+        launcher = _launcher(argv)
+        return read_flags(engine, argv[launcher[0] + 2 :] if launcher else argv).values
+    with suppress(ScriptError):
+        for command in _commands_in(argv[index]):
+            if launcher := _launcher(words := [word.text for word in command.words]):
+                return read_flags(engine, words[launcher[0] + 2 :]).values
+    return None
 
 
 class _Found(NamedTuple):
@@ -193,11 +220,7 @@ def command_in(
     """The command of the role's other kind of pod, as its author wrote it, with the variables that the core adds."""
     containers = template.spec.get("containers", ()) if template else ()
     engine = next((each for each in containers if name in (None, each.get("name"))), None)
-    if engine is None:
-        return None
-    # They come first wherever their place matters.
-    env = [*({"name": each} for each in injected), *engine.get("env", ())]
-    return find_command(engine | {"env": env}, assumed, injected)
+    return None if engine is None else find_command(engine, assumed, injected)
 
 
 def not_found(container: Container) -> InvalidSpecError:

@@ -38,6 +38,8 @@ OLD_ATTENTION_DATA = "--enable-dp-attention"
 DYNAMO_CONFIG = "--disagg-config"
 USE_RAY = "--use-ray"
 
+SIZES = (TENSOR, PIPELINE, PREFILL_CONTEXT, DATA)
+
 _OTHER_SPELLINGS: dict[Engine, dict[str, tuple[str, ...]]] = {
     "vllm": {
         TENSOR: ("-tp",),
@@ -74,8 +76,8 @@ _NAMES = {
 _NEGATABLE = (HYBRID_BALANCING, EXTERNAL_BALANCING, HEADLESS)
 # Flags that take no value, so that a variable after one of them must be further flags.
 _SWITCH = re.compile(
-    r"--((enable|disable|no|enforce|trust|skip|use|allow)-.*|headless|grpc|async-scheduling|data-parallel-.*-lb)"
-    r"|-dp[hem]|-ep"
+    r"--((enable|disable|no|enforce|trust|skip|use|allow)-.*|headless|async-scheduling|data-parallel-.*-lb)"
+    r"|-dp[hem]"
 )
 
 

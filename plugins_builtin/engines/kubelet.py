@@ -37,13 +37,13 @@ class Expanded(NamedTuple):
     """For each substitution: its start and end in `text`, and its end in what was written."""
 
     def written_offset(self, offset: int) -> int | None:
-        """`None` inside a variable's value."""
+        """`None` inside a variable's value, unless only blanks follow there."""
         shift = 0
         for start, end, written_end in self.edits:
             if start >= offset:
                 break
             if offset < end:
-                return None
+                return None if self.text[offset:end].strip(" \t") else written_end
             shift = written_end - end
         return offset + shift
 

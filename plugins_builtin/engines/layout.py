@@ -1,10 +1,12 @@
 """How an engine's ranks are spread over the pods of a role replica."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kthena import InvalidSpecError, PodContext
+from kthena import Context, InvalidSpecError, PodContext, Role
 from plugins_builtin._lws_variables import EQUIVALENTS
+from plugins_builtin._templates import PodSpec, items, pod_specs
 from plugins_builtin.engines import flags
 from plugins_builtin.engines.command import Container, EngineCommand, command_in, find_command, not_found
 from plugins_builtin.engines.flags import Engine
@@ -24,10 +26,31 @@ class Layout:
 
     @classmethod
     def of(cls, container: Container, ctx: PodContext, name: str | None, assumed: Engine | None) -> "Layout":
-        role = ctx.role
-        on_entry, on_worker = _injected(ctx, entry=True), _injected(ctx, entry=False)
-        own = find_command(container, assumed, on_entry if ctx.is_entry else on_worker)
-        if ctx.is_entry:
+        return cls._at(container, ctx, ctx.role, ctx.worker_index, name, assumed)
+
+    @classmethod
+    def in_templates(cls, ctx: Context, name: str | None, assumed: Engine | None) -> Iterator[tuple[PodSpec, "Layout"]]:
+        """For `validate_spec`: each template in the plugin's scope whose own engine command can be read."""
+        for pod in pod_specs(ctx):
+            role, containers = ctx.model_serving.spec.role(pod.role), items(pod.spec, "containers", dict)
+            engine = next((each for each in containers if name in (None, each.get("name"))), None)
+            if not (role and engine and ctx.scope.covers(pod.role, entry=pod.is_entry)):
+                continue
+            try:
+                layout = cls._at(engine, ctx, role, int(not pod.is_entry), name, assumed)
+            except (InvalidSpecError, TypeError):
+                # Shaping the pod reports it, unless another plugin mends it first.
+                continue
+            if layout.command.container is engine:
+                yield pod, layout
+
+    @classmethod
+    def _at(
+        cls, container: Container, ctx: Context, role: Role, index: int, name: str | None, assumed: Engine | None
+    ) -> "Layout":
+        on_entry, on_worker = _injected(ctx, role, entry=True), _injected(ctx, role, entry=False)
+        own = find_command(container, assumed, on_worker if index else on_entry)
+        if not index:
             template = role.worker_template if role.worker_replicas else None
             entry, worker = own, command_in(template, name, assumed, on_worker)
         else:
@@ -35,14 +58,14 @@ class Layout:
         command = own or entry
         if command is None:
             raise not_found(container)
-        return cls(entry, worker, command, role.worker_replicas + 1, ctx.worker_index)
+        return cls(entry, worker, command, role.worker_replicas + 1, index)
 
     def gpus(self) -> int:
         """How many this pod needs."""
         command = self.command
         if command.flags.hidden:
             raise InvalidSpecError(f"there may be parallelism flags that cannot be read: {command.flags.hidden}")
-        self.check_nodes()
+        self.check_nodes(in_variables=not command.is_literal)
         sizes = {flag: command.number(flag) or 1 for flag in (flags.TENSOR, flags.PIPELINE, flags.PREFILL_CONTEXT)}
         per_rank, ranks = math.prod(sizes.values()), command.number(flags.DATA) or 1
         if (local := self.local_ranks()) is not None:
@@ -65,13 +88,18 @@ class Layout:
             )
         return share
 
-    def check_nodes(self) -> None:
-        # One that cannot be known is taken for the role's size, which is all that it can rightly be.
-        if self.command.flags.values.get(flags.NODES, "").isdecimal() and self.command.number(flags.NODES) != self.pods:
-            raise InvalidSpecError(
-                f"{flags.NODES} is {self.command.number(flags.NODES)}, "
-                f"but the role has {self.pods} pods (workerReplicas + 1)"
-            )
+    def check_nodes(self, *, in_variables: bool) -> None:
+        """A number that comes from a variable may count the pods of other roles too."""
+        if (in_variables or self.command.spelt.get(flags.NODES, "").isdecimal()) and self.wrong_nodes:
+            raise InvalidSpecError(self.wrong_nodes)
+
+    @property
+    def wrong_nodes(self) -> str | None:
+        # One that cannot be known is taken for the role's size.
+        written = self.command.flags.values.get(flags.NODES, "")
+        if not written.isdecimal() or written.lstrip("0") == str(self.pods):
+            return None
+        return f"{flags.NODES} is {written[:20]}, but the role has {self.pods} pods (workerReplicas + 1)"
 
     @property
     def rank_per_pod(self) -> bool:
@@ -104,9 +132,9 @@ class Layout:
         return entry, worker
 
 
-def _injected(ctx: PodContext, *, entry: bool) -> dict[str, str]:
+def _injected(ctx: Context, role: Role, *, entry: bool) -> dict[str, str]:
     """What all pods get. Every pod must work out the same layout, so what differs between workers is unknown."""
-    workers = ctx.role.worker_replicas
+    workers = role.worker_replicas
     index = "0" if entry else "1" if workers == 1 else unknown("WORKER_INDEX differs between workers", Holds.HARMLESS)
     address = unknown("ENTRY_ADDRESS is a host name", Holds.HARMLESS)
     values = {"GROUP_SIZE": str(workers + 1), "ENTRY_ADDRESS": address, "WORKER_INDEX": index}

@@ -101,6 +101,9 @@ class GpuShaping(Plugin):
                 yield Problem("config.extraResources", f"cannot have {name}; set count")
             elif "/" not in name and not name.startswith("hugepages-"):
                 yield Problem("config.extraResources", f"takes extended resources and huge pages, not {name}")
+        for pod, layout in Layout.in_templates(ctx, self.container, self.engine) if self.count == "auto" else ():
+            if layout.wrong_nodes:
+                yield Problem(pod.path, layout.wrong_nodes, warning=True)
 
     @hookimpl
     def on_pod_create(self, pod: Pod, ctx: PodContext) -> None:

@@ -69,7 +69,6 @@ def test_workers_start_at_rank_0_when_the_entry_has_no_engine():
             "-dp 4 -dpm -n2",
             f"--node-rank 1 --data-parallel-size-local 2 --master-addr {ENTRY} --master-port 29501",
         ),
-        ("-dpr $(WORKER_INDEX)", f"--data-parallel-size-local 1 {DATA} --data-parallel-hybrid-lb"),
         ("--data-parallel-external-lb", f"--data-parallel-rank 1 {DATA}"),
         ("--data-parallel-rank $(WORKER_INDEX)", DATA),
     ],
@@ -90,7 +89,7 @@ def test_a_headless_worker_starts_no_api_servers(count):
 @pytest.mark.parametrize(
     ("line", "headless", "takes_requests"),
     [
-        (f"{VLLM} -dp 4 -dpr $(WORKER_INDEX)", False, True),
+        (f"{VLLM} -dp 4 -dpr $(WORKER_INDEX) -dph", False, True),
         (f"{VLLM} -dp 4 -dpr $(WORKER_INDEX) $(MAYBE_HEADLESS)", True, False),
         (f"{VLLM} -dp 4 -dph --no-data-parallel-hybrid-lb", True, False),
         ("python3 -m dynamo.vllm --model m -tp 2", True, False),
@@ -206,14 +205,8 @@ def test_the_public_ray_manifest_is_left_alone():
         (argv(f"{VLLM} -tp 3"), None, "cannot be divided evenly over the role's 2 pods"),
         (argv(f"{VLLM} -tp $(TP) --nnodes 3"), None, "--nnodes is 3, but the role has 2 pods"),
         (argv(f"{VLLM} -dp $(DP)"), None, "--data-parallel-size cannot be known: DP is not set"),
-        (argv(f"{VLLM} -dp 2 -dpm"), None, "needs two or more whole data-parallel ranks .* has 1"),
-        (argv(f"{VLLM} -tp 16 -dph"), None, "hybrid-lb needs a whole data-parallel rank on each pod"),
-        (argv(f"{VLLM} -dp 4 -dph -dpm"), None, "refuses --data-parallel-hybrid-lb together with .*multi-port"),
         (argv(f"{VLLM} -dp 4 -dpm"), argv(f"{VLLM} -dp 4 -dpm --headless"), "together with --headless"),
-        (argv(f"{VLLM} -dp 2 -dpe -dpr 0"), None, "together with --data-parallel-start-rank"),
         (argv(f"{VLLM} -dp 2 -dpe -dpl 2"), None, "--data-parallel-size-local must be 1"),
-        (argv(f"{VLLM} -tp 2 --grpc-port 9"), None, "workerTemplate: .*with --grpc-port cannot be --headless"),
-        (argv(f"{VLLM} -tp 2", pod={"dnsPolicy": "Default"}), None, "address does not resolve"),
         (
             template(command=["sh", "-c", "$(RUN)"], env=[{"name": "RUN", "value": f"{VLLM} -tp 2; true"}]),
             None,
@@ -227,6 +220,84 @@ def test_the_public_ray_manifest_is_left_alone():
 def test_a_role_that_could_never_start_is_refused(entry, worker, message):
     with pytest.raises(Rejected, match=message):
         engines(entry, 1, worker)
+
+
+def with_env(line, **values):
+    return template(command=["sh", "-c", line], env=[{"name": name, "value": value} for name, value in values.items()])
+
+
+@pytest.mark.parametrize(
+    ("pod", "message"),
+    [
+        (argv(f"{VLLM} -dp 2 -dpm"), "needs two or more whole data-parallel ranks on each pod, and this pod has 1"),
+        (argv(f"{VLLM} -tp 16 -dph"), "hybrid-lb needs a whole data-parallel rank on each pod"),
+        (argv(f"{VLLM} -dp 4 -dph -dpm"), "refuses --data-parallel-hybrid-lb together with --data-parallel-multi"),
+        (argv(f"{VLLM} -dp 2 -dpe -dpr 0"), "together with --data-parallel-start-rank"),
+        (argv(f"{VLLM} -tp 2 --grpc-port 9"), "with --grpc-port cannot be --headless"),
+        (argv(f"{VLLM} -tp 2", pod={"dnsPolicy": "Default"}), "asks the node's resolver"),
+        (argv(f"{VLLM} -dp $(GROUP_SIZE) -dpr $(WORKER_INDEX)"), "on the entry pod for hybrid balancing"),
+        (with_env(f"{VLLM} -tp 8 --nnodes $N --node-rank $R", N="4"), "--nnodes is 4, but the role has 2 pods"),
+        (with_env(f"{VLLM} -tp $TP", TP="3"), "cannot be divided evenly"),
+        (argv(f"{VLLM} -tp 2 --master-addr 10.0.0.1", pod={"dnsPolicy": "Default"}), None),
+        (argv(f"{VLLM} -tp 2 --master-addr {ENTRY}", pod={"hostNetwork": True}), None),
+        (argv(f"{VLLM} -dp 2 -tp 16 -n 2 -dpe -asc $(SERVERS)"), None),
+        (argv(f"{VLLM} -dp 4 -dph -dpr $(START)"), None),
+    ],
+)
+def test_a_role_that_may_be_running_stays_valid_with_a_warning(pod, message):
+    warnings = render(serving(role(pod=pod, workers=1), plugins=[plugin("engine-rendezvous")])).warnings
+
+    assert {message in each.message for each in warnings} == {True} if message else not warnings
+
+
+NODE = f"--nnodes 2 --node-rank 1 --master-addr {ENTRY} --master-port 29501 --headless"
+
+
+@pytest.mark.parametrize(
+    ("line", "more", "flags"),
+    [
+        (f"{VLLM} -dp 4 -dpr $START", "", f"--data-parallel-size-local 2 {DATA} --headless"),
+        (f"{VLLM} $MORE", "-dp 4 -tp 2", NODE),
+        (f"{VLLM} $MORE -dpr $START", "-dp 4", NODE),
+        (f"{VLLM} $MORE -dph", "-dp 4", NODE.removesuffix(" --headless")),
+        (f"{VLLM} $(MORE)", "-tp 2 ", NODE),
+        (f"{VLLM} -tp 2 $MORE", "--master-port 1234 --headless", NODE),
+        (f"{SGLANG} --tp 2 $MORE", "--dist-init-addr a:1", f"--nnodes 2 --node-rank 1 --dist-init-addr {ENTRY}:20000"),
+    ],
+)
+def test_a_rebuilt_worker_can_join_an_entry_pod_of_the_first_release(line, more, flags):
+    assert engines(with_env(line, MORE=more))[1]["command"][2] == f"{line} {flags}"
+
+
+def test_a_mode_that_one_template_names_is_given_to_the_other():
+    assert added(argv(f"{VLLM} -dp 4 -dph"), 1, argv(f"{VLLM} -dp 4"))[1].endswith("--data-parallel-hybrid-lb")
+    assert added(argv(f"{VLLM} -dp 4 -dpr 0"), 1, argv(f"{VLLM} -dp 4 -dph"))[0].endswith("--data-parallel-hybrid-lb")
+
+
+@pytest.mark.parametrize(
+    ("line", "spec", "workers", "warned"),
+    [
+        (f"join {ENTRY}", {"hostNetwork": True}, 1, 2),
+        ("sh -c 'join ${ENTRY_ADDRESS}:1'", {"dnsPolicy": "Default"}, 1, 2),
+        (f"join {ENTRY}", {"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"}, 1, 0),
+        (f"join {ENTRY}", {"hostNetwork": True, "dnsConfig": {"nameservers": ["::1"]}}, 1, 0),
+        (f"join {ENTRY}.svc.cluster.local", {"hostNetwork": True}, 1, 0),
+        ("sh -c '# $ENTRY_ADDRESS\njoin'", {"hostNetwork": True}, 1, 0),
+        (f"join {ENTRY}", {"hostNetwork": True}, 0, 0),
+    ],
+)
+def test_without_it_a_pod_that_cannot_resolve_its_entry_is_warned_of(line, spec, workers, warned):
+    assert len(render(serving(role(pod=argv(line, pod=spec), workers=workers), plugins=[])).warnings) == warned
+
+
+def test_gpu_shaping_warns_of_a_number_of_nodes_in_a_variable_unless_it_would_be_a_guess():
+    def shaped(tensor):
+        pod = with_env(f"{VLLM} -tp {tensor} --nnodes $N", N="2", TP="8")
+        return render(serving(role(pod=pod), plugins=[plugin("gpu-shaping", count="auto")]))
+
+    assert "--nnodes is 2, but the role has 1 pods" in shaped(8).warnings[0].message
+    with pytest.raises(Rejected, match="--nnodes is 2"):
+        shaped("$TP")
 
 
 def test_it_works_with_gpu_shaping_in_either_order():

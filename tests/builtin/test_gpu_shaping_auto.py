@@ -111,7 +111,7 @@ def test_a_count_in_the_template_needs_no_reading():
         (argv(f"{VLLM} -tp 2 --config engine.yaml"), 0, "cannot be read: --config names a file"),
         (argv("python -m dynamo.sglang --disagg-config c.yaml"), 0, "--disagg-config names a file"),
         (script(f"{VLLM} -tp 2 $EXTRA"), 0, "flags that cannot be read: EXTRA is not set"),
-        (script(f"{VLLM} -ep ${{EXTRA}}"), 0, "cannot be read: EXTRA"),
+        (script(f"{VLLM} -dph ${{EXTRA}}"), 0, "cannot be read: EXTRA"),
         (script(f"{VLLM} --$KIND-parallel-size 2"), 0, "cannot be read: KIND"),
         (script('vllm serve "$@" --port 80'), 0, r"cannot be read: \$@"),
         (script("vllm serve $EVERYTHING"), 0, "cannot be read: EVERYTHING"),
