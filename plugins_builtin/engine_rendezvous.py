@@ -32,6 +32,10 @@ class EngineRendezvous(Plugin):
     @hookimpl
     def validate_spec(self, ctx: Context) -> Iterator[Problem]:
         """Only warnings. What is refused is refused when a pod is shaped."""
+        if not any(
+            each.worker_replicas and ctx.scope.covers(each.name) for each in ctx.model_serving.spec.template.roles
+        ):
+            yield Problem("", "has no effect, as no role in its scope has workers", warning=True)
         for pod, layout in Layout.in_templates(ctx, self.container, self.engine):
             with suppress(InvalidSpecError):
                 if layout.pods == 1 or _uses_ray(layout):

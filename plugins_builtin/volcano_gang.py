@@ -27,7 +27,7 @@ DEFAULT_QUEUE = "default"
 GROUP_ANNOTATION = "scheduling.k8s.io/group-name"
 TASK_ANNOTATION = "volcano.sh/task-spec"
 QUEUE_ANNOTATION = "scheduling.volcano.sh/queue-name"
-_CLAIMS_IGNORED = (
+CLAIMS_IGNORED = (
     "before 1.15, Volcano allocates no claim unless predicate.DynamicResourceAllocationEnable is on; "
     "if yours does, set volcano-gang's allocatesClaims in --plugin-settings"
 )
@@ -56,7 +56,7 @@ class VolcanoGang(Plugin):
                 yield Problem("", "has no effect, as spec.schedulerName is not volcano", warning=True)
         elif not self.settings.allocates_claims:
             for each in (each for each in pod_specs(ctx) if each.spec.get("resourceClaims")):
-                yield Problem(f"{each.path}.resourceClaims", _CLAIMS_IGNORED, warning=True)
+                yield Problem(f"{each.path}.resourceClaims", CLAIMS_IGNORED, warning=True)
 
     @hookimpl
     def podgroup_strategy(self, pods: Sequence[Pod], ctx: GroupContext, added: Collection[str]) -> Gang | None:

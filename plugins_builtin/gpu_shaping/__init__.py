@@ -26,6 +26,7 @@ from plugins_builtin._name_types import ExtendedResource, LabelValue, ObjectName
 from plugins_builtin.engines.flags import Engine
 from plugins_builtin.engines.layout import Layout
 from plugins_builtin.gpu_shaping import devices, edits
+from plugins_builtin.volcano_gang import CLAIMS_IGNORED, VolcanoGang
 
 
 def _count_or_auto(value: object) -> object:
@@ -96,6 +97,10 @@ class GpuShaping(Plugin):
             yield Problem("config.productLabel", f"is needed with products, as {self.resource} has no usual one")
         if self.resource == devices.VOLCANO_VGPU and ctx.model_serving.spec.scheduler_name != "volcano":
             yield Problem("config.resource", f"{self.resource} needs spec.schedulerName to be volcano")
+        if self.claim_template and ctx.model_serving.spec.scheduler_name == "volcano":
+            gangs = [each for each in ctx.plugins.values() if isinstance(each, VolcanoGang)]
+            if not all(each.settings.allocates_claims for each in gangs):
+                yield Problem("config.claimTemplate", CLAIMS_IGNORED, warning=True)
         for name in self.extra_resources:
             if name == self.resource:
                 yield Problem("config.extraResources", f"cannot have {name}; set count")

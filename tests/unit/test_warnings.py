@@ -259,3 +259,17 @@ def test_lws_standard_labels_needs_an_owner():
 
     assert warnings(unowned) == ["spec.plugins[0]: has no effect, as no LeaderWorkerSet owns this ModelServing"]
     assert warnings(owned) == []
+
+
+def test_a_claim_that_gpu_shaping_adds_under_volcano():
+    claimed = plugin("gpu-shaping", claimTemplate="gpus")
+
+    [warning] = warnings(chain(claimed))
+    assert warning.startswith("spec.plugins[0].config.claimTemplate: before 1.15, Volcano allocates no claim")
+    assert warnings(chain(claimed, schedulerName="default-scheduler")) == []
+    assert not render(chain(claimed), settings={"volcano-gang": {"settings": {"allocatesClaims": True}}}).warnings
+
+
+def test_a_rendezvous_with_no_workers():
+    expected = "spec.plugins[0]: has no effect, as no role in its scope has workers"
+    assert warnings(chain(plugin("engine-rendezvous"))) == [expected]
