@@ -18,6 +18,7 @@ from kthena.k8s.kinds import POD
 from tests.support.site import POD_GROUP, Site, kthena
 from tests.support.specs import plugin, role, serving, template
 
+pytestmark = pytest.mark.slow
 FOLDER = Path(__file__).parent.parent / "examples" / "plugins"
 _PYTHONPATH = os.environ.get("PYTHONPATH")
 HOOKS = {

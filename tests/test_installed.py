@@ -46,6 +46,7 @@ def pip_install(environment, *arguments):
     run(sys.executable, "-m", "pip", "--python", environment / "python", "install", "--no-compile", *arguments)
 
 
+@pytest.mark.slow
 def test_a_new_plugin_beside_the_wheel_shapes_pods_under_the_stock_controller(fresh, site, tmp_path):
     run(fresh / "kthena", "new-plugin", "chatty", cwd=tmp_path)
     pip_install(fresh, tmp_path / "chatty")
@@ -64,6 +65,7 @@ def test_a_new_plugin_beside_the_wheel_shapes_pods_under_the_stock_controller(fr
     assert len(list(fresh.parent.glob("lib/*/site-packages/kthena/py.typed"))) == 1
 
 
+@pytest.mark.slow
 def test_the_demo_runs_from_the_wheel_when_piped_and_from_a_git_url_on_a_terminal(fresh, source, tmp_path):
     with subprocess.Popen([fresh / "kthena", "demo"], cwd=tmp_path, stdout=subprocess.PIPE, text=True) as piped:
         pip_install(fresh, "--no-deps", "--target", tmp_path / "from-git", f"git+{source.as_uri()}")

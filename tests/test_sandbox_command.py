@@ -12,7 +12,7 @@ from kthena.testing import wait_for
 from tests.support.specs import plugin, role, serving, template
 
 # One worker runs them all, so that they share the sandbox.
-pytestmark = pytest.mark.xdist_group("command")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("command")]
 
 
 @pytest.fixture(scope="module")

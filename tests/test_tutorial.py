@@ -61,6 +61,7 @@ def follow(block, folder, env, exports=""):
     return Path(last)
 
 
+@pytest.mark.slow
 def test_the_tutorial_leads_to_a_plugin_in_a_running_controller(tmp_path):
     env, folder = reader_environment(tmp_path / "venv"), tmp_path
     *writing, testing, start, using = BLOCK.finditer(TUTORIAL.read_text())

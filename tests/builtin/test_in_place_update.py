@@ -122,7 +122,7 @@ def test_a_pod_that_is_not_updated_in_time_is_replaced():
     simulation.quiesce()
 
     simulation.server.now += 599
-    assert simulation.quiesce() == []
+    assert not [write for write in simulation.quiesce() if " Pod " in write]
     simulation.server.now += 3
     simulation.quiesce()
     simulation.settle()

@@ -1,12 +1,18 @@
 """`kthena run --translate leaderworkerset`, on a real API server and under the rights that `manifests` gives."""
 
+from contextlib import closing, suppress
+
 import pytest
 
 from kthena import MODEL_SERVING, POD, Label, find_condition
 from kthena.api import names
+from kthena.client.client import ApiError
 from kthena.k8s.kinds import EVENT
 from kthena.k8s.objects import clone
+from kthena.sandbox.api import Api
+from kthena.sandbox.control_plane import CONTROLLER_USER
 from kthena.sandbox.stub_crds import stand_in_crds
+from kthena.testing import wait_for
 from plugins_builtin.leaderworkerset import LeaderWorkerSets
 from plugins_builtin.leaderworkerset.api import LEADER_WORKER_SET as KIND
 from tests.support.data import FOLDER, real_crd
@@ -26,12 +32,21 @@ def definition():
     return crd
 
 
+def may_be_an_owner(api):
+    """OwnerReferencesPermissionEnforcement looks for new kinds only every 30 s."""
+    owned = as_upstream_makes_it(limited(metadata={"uid": "any"}))
+    with suppress(ApiError):
+        return api.run(api.client.create(MODEL_SERVING, "default", owned, dry_run=True))
+
+
 @pytest.fixture(scope="module")
 def translating(sandbox):
     sandbox.install_crds([definition()])
     # So that the garbage collector knows the kind at once.
     sandbox.plane.restart("kube-controller-manager")
     sandbox.start_controller(*FLAGS, TRANSLATE)
+    with closing(Api(sandbox.plane.kubeconfig(CONTROLLER_USER))) as api:
+        wait_for(lambda: may_be_an_owner(api), "the API server's admission to know the kind", timeout=60, every=0.5)
     yield
     sandbox.start_controller(*FLAGS)
 

@@ -44,11 +44,11 @@ def test_kubectl_scales_waits_and_shows_readiness(site):
 
     kubectl("wait", "--for=condition=Ready", "modelserving/llm")
     kubectl("scale", "modelserving/llm", "--replicas=2")
-    site.available()
+    site.condition("Reconciling", False)
 
     header, row = (line.split() for line in kubectl("get", "modelservings").splitlines())
     assert dict(zip(header[:6], row[:6], strict=True)) == {
-        "NAME": "llm", "REPLICAS": "2", "AVAILABLE": "2", "UPDATED": "2", "READY": "True", "REASON": "Ready"
+        "NAME": "llm", "REPLICAS": "2", "AVAILABLE": "2", "UPDATED": "2", "READY": "True", "STATE": "Settled"
     }  # fmt: skip
     selector = kubectl("get", "modelserving/llm", "--subresource=scale", "-o", "jsonpath={.status.selector}")
     assert kubectl("get", "pods", "-l", selector, "-o", "name").split() == [

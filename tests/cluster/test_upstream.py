@@ -56,11 +56,16 @@ def test_every_public_manifest_comes_up_unedited(site, new_site, theirs):
 
 
 def essentials(obj, namespace):
-    """An object less what the server, the hashes, our bookkeeping and the minResources correction account for."""
+    """An object less what the server, the hashes, our bookkeeping, log tails and minResources account for."""
     obj = json.loads(json.dumps(obj).replace(f".{namespace}", ".default"))
     metadata, spec = obj["metadata"], obj["spec"]
     for key in ("nodeName", "minResources"):
         spec.pop(key, None)
+    for container in (*spec.get("initContainers", ()), *spec.get("containers", ())):
+        del container["terminationMessagePolicy"]
+        # Only where a value refers to one of our variables is the order not upstream's.
+        if "$(ENTRY_ADDRESS)" in str(container["env"]):
+            container["env"].sort(key=lambda each: each["name"])
     (owner,) = metadata["ownerReferences"]
     return {
         "labels": {key: key in HASHES or value for key, value in metadata["labels"].items()},

@@ -322,7 +322,10 @@ def machine(mode, without=(), offered=EXTRAS):
     )
 
 
-@pytest.mark.parametrize("mode", ["groups", "roles", "availability", "resourceUtil"])
+@pytest.mark.parametrize(
+    "mode",
+    ["groups", *(pytest.param(each, marks=pytest.mark.slow) for each in ("roles", "availability", "resourceUtil"))],
+)
 def test_invariants_hold_under_faults_and_it_converges_and_plans_as_from_scratch(mode, monkeypatch):
     hits = []
 
@@ -379,6 +382,7 @@ def hasty(ctx, stop, record, rules, effects):
     ],
     ids=["max-unavailable", "max-surge", "templates", "drain"],
 )
+@pytest.mark.slow
 def test_a_broken_planner_is_caught(monkeypatch, module, name, broken, complaint):
     monkeypatch.setattr(module, name, broken)
     until_caught = settings(SETTINGS, max_examples=300, derandomize=True, report_multiple_bugs=False)
