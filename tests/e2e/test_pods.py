@@ -36,7 +36,7 @@ def test_workers_find_their_own_entry_pod_before_it_is_ready_and_exchange_data_w
 
 
 def test_a_converted_leaderworkersets_workers_reach_their_leader_with_their_commands_unedited(site):
-    script = WORKER.replace("$WORKER_INDEX", "$LWS_WORKER_INDEX").replace("$GROUP_SIZE", "$(LWS_GROUP_SIZE)")
+    script = WORKER.replace("$WORKER_INDEX", "$LWS_WORKER_INDEX").replace("$GROUP_SIZE", "$LWS_GROUP_SIZE")
     address = {"name": "LEADER", "value": "$(LWS_LEADER_ADDRESS)"}
     worker = shell(script.replace("ENTRY_ADDRESS", "LEADER") + STAY, env=[address])
     leader = shell(ENTRY + STAY, readinessProbe=passes("[ $(sort -u /tmp/heard | wc -l) = 2 ]"))
