@@ -140,6 +140,8 @@ class LastProgress(NamedTuple):
     counts: str
     """A digest of what `best` depends on."""
     best: tuple[int, int]
+    awaited: int | None = None
+    """A group that was not available then."""
     unknown: bytes = b""
 
 

@@ -135,6 +135,7 @@ class _LastProgress(_Stored):
     goal: str
     counts: str
     best: tuple[int, int]
+    awaited: int | None = None
 
 
 class _Record(_Stored):

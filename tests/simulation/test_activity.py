@@ -105,6 +105,22 @@ def test_neither_a_crash_loop_nor_an_autoscaler_resets_the_clock():
     assert simulation.activity() == OVERDUE
 
 
+@pytest.mark.parametrize("stuck", [None, 0, 3])
+def test_repairs_that_overlap_are_no_stall_unless_one_never_ends(stuck):
+    simulation = running(version("v1", replicas=4))
+    flaky = ["llm-1-server-0-0", "llm-2-server-0-0"]
+    if stuck is not None:
+        simulation.server.report(f"llm-{stuck}-server-0-0", "unready")
+    for step in range(40):
+        simulation.server.report(flaky[step % 2], "unready")
+        simulation.server.report(flaky[1 - step % 2], "ready")
+        simulation.quiesce()
+        simulation.server.now += 120
+    simulation.quiesce()
+
+    assert simulation.activity() == ({"Reconciling": "Recovering"} if stuck is None else OVERDUE)
+
+
 def test_a_new_template_gets_a_new_deadline_and_the_annotation_sets_it():
     short = {names.PROGRESS_DEADLINE: "60"}
     simulation = running(version("v1", replicas=2))

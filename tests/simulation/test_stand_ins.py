@@ -46,7 +46,7 @@ def test_a_stand_in_takes_another_ordinal_after_the_wait_and_stays_when_the_pod_
     simulation.run_for(2)
     assert live(simulation) == stand_in and "llm-0-a-0-1" in simulation.server.pods
     assert (simulation.status["replicas"], simulation.status["availableReplicas"]) == (1, 1)
-    assert condition(simulation, "Ready")["status"] == "True"
+    assert (condition(simulation, "Ready")["status"], simulation.activity()) == ("True", {"Reconciling": "Abandoned"})
     before = uids(simulation)
 
     simulation.server.remove(POD, "llm-0-a-0-1")

@@ -81,8 +81,11 @@ def _working(findings: Findings, state: Progress) -> str:
         return "Recovering"
     if any(state.available[role] < count for role, count in state.desired.items()):
         return "ScalingUp"
+    replicas = (each for group in groups.units if group.surplus for each in group.replicas)
+    if groups.abandoned or any(each.record.abandoned for each in replicas):
+        return "Abandoned"
     is_shrinking = len(groups.units) > groups.budget.desired or any(each.surplus for each in groups.units)
-    return "ScalingDown" if is_shrinking or groups.abandoned else "Retrying"
+    return "ScalingDown" if is_shrinking else "Retrying"
 
 
 def _resting(findings: Findings, state: Progress) -> str:

@@ -52,10 +52,19 @@ def check_deadline(
         last = last._replace(counts=counts, best=(score[0], 0))
         if _only_shrinks(groups, conditions, effects, has_work=has_work):
             last = last._replace(at=ceil(ctx.now))
-    if last is None or (score > last.best and not effects.waits_until(last.at + interval)):
-        last = LastProgress(ceil(ctx.now), goal, counts, score, last.unknown if last else b"")
+    # In a large fleet some group may always be under repair, with no new best and yet nothing stuck.
+    has_healed = last and not has_work and any(each.ordinal == last.awaited and each.available for each in groups.units)
+    if last is None or ((score > last.best or has_healed) and not effects.waits_until(last.at + interval)):
+        awaited = _next_awaited(groups, last.awaited if last else None)
+        last = LastProgress(ceil(ctx.now), goal, counts, score, awaited, last.unknown if last else b"")
     drain = max((each.seconds + each.hook_seconds for each in effects.draining), default=0)
     return Deadline(last, not effects.waits_until(last.at + limit + drain))
+
+
+def _next_awaited(groups: Fleet[Group], last: int | None) -> int | None:
+    """The unavailable groups take turns, so that one which is stuck is reached however many others come and go."""
+    down = [each.ordinal for each in groups.staying if not each.available]
+    return max([each for each in down if last is not None and each < last] or down, default=None)
 
 
 def _is_timed(
