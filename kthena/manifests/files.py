@@ -62,7 +62,7 @@ def gather(files: Mapping[str, Iterable[Document]], namespace: str | None = None
             metadata["namespace"] = namespace
         if value["kind"] == MODEL_SERVING.kind:
             found.servings.append(document)
-        elif _is_misspelt(value):
+        elif is_misspelt(value, MODEL_SERVING.kind):
             found.errors.append(f"{document.place('kind')}: kind: did you mean {MODEL_SERVING.kind!r}?")
             value["kind"] = MODEL_SERVING.kind
             found.servings.append(document)
@@ -72,10 +72,10 @@ def gather(files: Mapping[str, Iterable[Document]], namespace: str | None = None
     return found
 
 
-def _is_misspelt(obj: Object) -> bool:
-    """Whether the kind is a typo for ModelServing. The cutoff excludes ModelServer, a real kind of upstream's."""
+def is_misspelt(obj: Object, meant: str) -> bool:
+    """Whether its kind is a typo for that one. The cutoff tells ModelServing from upstream's ModelServer."""
     kind = unicodedata.normalize("NFKC", obj["kind"][:100]).strip().lower()
-    return bool(difflib.get_close_matches(kind, [MODEL_SERVING.kind.lower()], cutoff=0.9))
+    return bool(difflib.get_close_matches(kind, [meant.lower()], cutoff=0.9))
 
 
 def _repeats(servings: list[Document]) -> Iterable[str]:

@@ -8,6 +8,7 @@ from kthena.api.names import MODEL_SERVING
 from kthena.api.problems import Problem
 from kthena.k8s.objects import Object
 from kthena.manifests.documents import Document
+from kthena.manifests.files import is_misspelt
 from kthena.plugins.instance import HookError
 from kthena.plugins.translation import Translation
 from kthena.plugins.translator import BadSourceError, Translator, in_source, manifest
@@ -41,6 +42,8 @@ def convert(
                 names[translator.kind.resource, _namespace(obj)].add(obj["metadata"]["name"])
         elif kind := next((each.kind for each in translators if each.kind.kind == obj.get("kind")), None):
             result.errors += _located(document, [Problem("apiVersion", f"must be {kind.api_version}")])
+        elif kind := next((each.kind for each in translators if is_misspelt(obj, each.kind.kind)), None):
+            result.errors += _located(document, [Problem("kind", f"did you mean {kind.kind!r}?")])
     result.errors += _clashes(documents, made)
     if result.errors:
         return result

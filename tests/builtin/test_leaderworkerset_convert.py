@@ -186,6 +186,7 @@ def test_what_cannot_be_carried_is_named_with_its_place(fields, path, said):
         (leader_worker_set() | {"metadata": []}, "<stdin>:3: metadata.name: is required"),
         (leader_worker_set() | {"apiVersion": "v2"}, "<stdin>:1: apiVersion: must be leaderworkerset.x-k8s.io/v1"),
         (leader_worker_set({"metadata": {}}), f"<stdin>:8: {GROUP}.workerTemplate.spec.containers: must list"),
+        (leader_worker_set() | {"kind": "LeaderworkerSet"}, "<stdin>:2: kind: did you mean 'LeaderWorkerSet'?"),
         (["a"], "<stdin>:1: kind: is required"),
     ],
 )
