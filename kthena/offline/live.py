@@ -73,7 +73,8 @@ def live_impact(running: Running, new: Object, registry: Registry, cluster: Sour
         with suppress(UserError):
             untouched = running.forecast(registry, cluster)
             anyway = play(untouched, running.serving, cluster)
-            result.under_way = _outcome(untouched, anyway) == _outcome(forecast, result)
+            is_as_gentle = result.fewest_serving >= anyway.fewest_serving
+            result.under_way = is_as_gentle and _outcome(untouched, anyway) == _outcome(forecast, result)
     return result
 
 

@@ -88,6 +88,16 @@ def test_a_rollout_that_is_under_way_is_told_from_one_that_the_file_starts(chain
     assert same.roles[0].reasons == ["entryTemplate.spec.containers[0].image changed"]
 
 
+def test_an_edit_that_makes_a_rollout_under_way_rougher_is_not_excused_by_it():
+    chain = [plugin("progressive-rollout")]
+    simulator = up(model(plugins=chain))
+    simulator.apply(model("app:v2", plugins=chain))
+    next(simulator.plans())
+
+    assert preview(simulator, model("app:v2", plugins=chain)).under_way
+    assert not preview(simulator, model("app:v2", plugins=[])).under_way
+
+
 def test_a_pause_stays_and_the_result_says_what_it_holds_back():
     result = preview(up(model(annotations={names.PAUSE: "true"})), model("app:v2"))
 
