@@ -29,8 +29,8 @@ def start_stand_ins(ctx: PlanContext, groups: Fleet[Group], effects: Effects) ->
         return groups
     for group in [each for each in groups.units if each.surplus or not each.available]:
         if group.teardown is None:
-            changed = _within(ctx, group, effects)
-            groups = replace(groups, units=[changed if each is group else each for each in groups.units])
+            if (changed := _within(ctx, group, effects)) is not group:
+                groups = replace(groups, units=[changed if each is group else each for each in groups.units])
         elif _has_room(groups) and (pod := _stuck_pod(ctx, group, _awaited(group), effects)):
             groups = _without_group(ctx, groups, group, pod, effects)
     return groups
