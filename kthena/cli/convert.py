@@ -9,7 +9,7 @@ import typer
 from kthena.api.problems import Problem, UserError
 from kthena.cli import options as opt
 from kthena.cli.offline import Files, describe_paths, problems_in, read_files
-from kthena.cli.output import ObjectFormat, plugin_output_aside, print_json, printable, to_yaml
+from kthena.cli.output import ObjectFormat, plugin_output_aside, print_objects, printable
 from kthena.k8s.objects import Object
 from kthena.manifests.files import gather
 from kthena.offline import convert as conversion
@@ -55,8 +55,4 @@ def convert(
     for note in result.notes if result.models else [f"{describe_paths(files)}: holds no {kinds}, so nothing changes"]:
         print(printable(note), file=sys.stderr)
     # People keep this file, so its keys stay in their order.
-    objects = result.models if models_only else result.objects
-    if output is ObjectFormat.JSON:
-        print_json({"apiVersion": "v1", "kind": "List", "items": objects})
-    else:
-        print(to_yaml(objects), end="")
+    print_objects(result.models if models_only else result.objects, output, sort_keys=False)

@@ -67,9 +67,10 @@ def print_json(value: Any) -> None:
     print(re.sub("[^\x00-\x7e]+", lambda match: json.dumps(match[0])[1:-1], text))
 
 
-def print_objects(objects: Sequence[Any], output: ObjectFormat) -> None:
-    """Keys are sorted, as the API server keeps them, so their order in the input leaves no trace."""
-    objects = orjson.loads(orjson.dumps(objects, option=orjson.OPT_SORT_KEYS))
+def print_objects(objects: Sequence[Any], output: ObjectFormat, *, sort_keys: bool = True) -> None:
+    """Sorted keys are as the API server keeps them, so their order in the input leaves no trace."""
+    if sort_keys:
+        objects = orjson.loads(orjson.dumps(objects, option=orjson.OPT_SORT_KEYS))
     if output is ObjectFormat.JSON:
         print_json({"apiVersion": "v1", "kind": "List", "items": objects})
     else:

@@ -15,7 +15,7 @@ from kthena.cli import options as opt
 from kthena.cli.connection import connected, get_serving
 from kthena.cli.history import read_history, undone_spec
 from kthena.cli.output import Format, print_json, print_table, printable
-from kthena.k8s.objects import Object, find_condition
+from kthena.k8s.objects import Object
 from kthena.k8s.times import format_time
 
 if TYPE_CHECKING:
@@ -60,8 +60,7 @@ async def report_progress(overviews: AsyncIterable["Overview"], name: str, *, wa
         if shown != (shown := line if overview.observed else _UNSEEN):
             print(printable(line + overview.time_left()) if overview.observed else _UNSEEN, flush=True)
         failing_since = (failing_since or overview.now) if overview.failure else None
-        is_refused = (find_condition(overview.serving, "SpecValid") or {}).get("status") == "False"
-        is_certain = is_refused or overview.steering.failure or not watch
+        is_certain = overview.refusal or overview.steering.failure or not watch
         if failing_since and (is_certain or overview.now - failing_since >= _STATUS_LAG_SECONDS):
             raise UserError(f"{name} is not rolled out: {overview.failure}")
         if overview.rolled_out:

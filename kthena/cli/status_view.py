@@ -99,8 +99,7 @@ class Overview:
         """The controller has seen the present spec and annotations."""
         annotations = self.serving["metadata"].get("annotations", {})
         # A spec that was never valid has no record to say so.
-        is_refused = (find_condition(self.serving, "SpecValid") or {}).get("status") == "False"
-        if is_refused and not self.record.annotations:
+        if self.refusal and not self.record.annotations:
             return self.spec_seen
         return self.spec_seen and self.record.annotations == annotations_digest(annotations)
 
@@ -115,16 +114,20 @@ class Overview:
         return available and ready and not (self.record.rolling or self.record.invalid)
 
     @property
+    def refusal(self) -> str | None:
+        """Why the spec is invalid."""
+        valid = find_condition(self.serving, "SpecValid") or {}
+        return f"{valid['reason']}: {valid['message']}" if valid.get("status") == "False" else None
+
+    @property
     def failure(self) -> str | None:
         """Why the rollout cannot go on by itself."""
-        valid = find_condition(self.serving, "SpecValid") or {}
-        refusal = f"{valid['reason']}: {valid['message']}" if valid.get("status") == "False" else None
         stalled = self.holding("Stalled")
         # Then something other than the rollout is overdue, such as the end of a pod on a dead node.
         if stalled.get("reason") == "ProgressDeadlineExceeded" and self._has_arrived:
             stalled = {}
         stall = stalled and f"{stalled['reason']}: {stalled['message']}"
-        return (refusal or self.steering.failure or stall or None) if self.observed else None
+        return (self.refusal or self.steering.failure or stall or None) if self.observed else None
 
     @property
     def waiting(self) -> str:

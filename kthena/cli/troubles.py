@@ -8,11 +8,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from kthena.k8s.objects import Object, find_condition
-from kthena.state.pod_events import cause_in, probe_kill_in
-from kthena.state.pods import PodView, Trouble
+from kthena.state.pod_events import PATIENCE_SECONDS, cause_in, probe_kill_in
+from kthena.state.pods import PodView
 
-# As long as the controller waits. Any new pod is unplaced for a moment, and may fail its first probe.
-_PATIENCE_SECONDS = 10
 # `Ready` is False with these while nothing is wrong.
 _EXPECTED = ("Progressing", "WaitingToStart", "Stopped")
 # Each with the status that means trouble. A condition comes after those whose messages it copies.
@@ -52,9 +50,9 @@ def explained(pod: PodView, events: Sequence[Object], now: float) -> PodView:
     """The pod with the cause that its events give, where that says more than its status."""
     if pod.ready or pod.terminating:
         return pod
-    if (pod.down or pod.restarted) and (kill := probe_kill_in(events)):
-        return replace(pod, cause=Trouble(kill.reason, f"pod {pod.name}: {kill.message}"))
-    if pod.cause or abs(now - max(pod.created, pod.ready_changed)) < _PATIENCE_SECONDS:
+    if (pod.down or pod.restarted) and (kill := probe_kill_in(events, pod.name)):
+        return replace(pod, cause=kill)
+    if pod.cause or abs(now - max(pod.created, pod.ready_changed)) < PATIENCE_SECONDS:
         return pod
     return replace(pod, cause=cause_in(events, pod.body))
 

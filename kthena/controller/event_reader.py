@@ -14,13 +14,11 @@ from kthena.client.queue import Result, WorkQueue
 from kthena.controller.readers import ServingKey
 from kthena.k8s.kinds import EVENT
 from kthena.k8s.objects import Object
-from kthena.state.pod_events import essentials, events_of
+from kthena.state.pod_events import PATIENCE_SECONDS, essentials, events_of
 from kthena.state.snapshot import Outcomes
 
 log = logging.getLogger(__name__)
 
-# Most pods that start well have a node and their volumes by then.
-PATIENCE_SECONDS = 10.0
 _MAX_INTERVAL_SECONDS = 120.0
 # The kubelet's event about a kill may be written after the status that shows the exit.
 _EXIT_DELAYS = (0.5, 5.0)
@@ -60,15 +58,12 @@ class EventReader:
         """Replaces the pods, given by uid, whose events this ModelServing wants in its outcomes."""
         _, before = self._inquiries.pop(key, (None, {}))
         wanted = dict.fromkeys(unready, False) | dict.fromkeys(exited, True)
-        now = {
-            uid: known if (known := before.get(uid)) and known.has_exited == has_exited else None
-            for uid, has_exited in wanted.items()
-        }
-        inquiries = {uid: known or _Inquiry(time.monotonic(), wanted[uid]) for uid, known in now.items()}
+        going_on = {uid: each for uid, each in before.items() if wanted.get(uid) == each.has_exited}
+        inquiries = {uid: going_on.get(uid) or _Inquiry(time.monotonic(), wanted[uid]) for uid in wanted}
         outcomes.pod_events = {uid: events for uid, events in outcomes.pod_events.items() if uid in wanted}
         if inquiries:
             self._inquiries[key] = outcomes, inquiries
-        if None in now.values():
+        if len(going_on) < len(inquiries):
             self._queue.add(key)
 
     def forget(self, key: ServingKey) -> None:

@@ -6,10 +6,12 @@ from typing import Any
 from kthena.api import names
 from kthena.api.parsing import parse
 from kthena.k8s.objects import Object, Path, format_path
+from kthena.plan.status.activity import stalled
 from kthena.plan.status.conditions import stored_conditions
 from kthena.plugins.results import Condition
 from kthena.plugins.translation import SourceStatus, Translation
 from kthena.plugins.translator import manifest
+from kthena.state.pods import Trouble
 
 _COPIED = ("labels", "annotations")
 
@@ -55,10 +57,7 @@ def dropped_fields(sent: Any, stored: Any, path: Path) -> Iterator[str]:
 def source_status(source: Object, theirs: SourceStatus, translated: Condition, now: float) -> Object:
     """An object that cannot be followed is stalled, whatever its ModelServing goes on doing."""
     old, generation = source.get("status") or {}, source["metadata"].get("generation", 0)
-    stall = [
-        Condition("Stalled", True, translated.reason, translated.message),
-        Condition("Reconciling", False, "Stalled"),
-    ]
-    conditions = [translated, *(() if translated.status else stall), *theirs.conditions]
+    stall = () if translated.status else stalled(Trouble(translated.reason, translated.message))
+    conditions = [translated, *stall, *theirs.conditions]
     stored = stored_conditions(conditions, old.get("conditions") or (), generation, now)
     return old | dict(theirs.fields) | {"observedGeneration": generation, "conditions": stored}

@@ -18,6 +18,7 @@ from kthena.plugins.results import Condition, Gang, Pod, PodMetadata
 from kthena.plugins.roles import Pace
 from kthena.plugins.routing import Drain, Picker, Route
 from kthena.plugins.steering import Check, Request, Rollout, Step
+from kthena.plugins.translation import SourceStatus, Translation
 
 _T = TypeVar("_T")
 # Leaves room in a label value for a collision suffix.
@@ -99,6 +100,24 @@ def conditions(value: object) -> list[Condition]:
         if condition.type in _OWN_CONDITIONS or condition.type.endswith("RoleReady"):
             raise ContractError(f"returned the condition {condition.type}, which is the controller's own")
     return found
+
+
+def translation(value: object) -> Translation:
+    if not isinstance(value, Translation):
+        raise _wrong(value, "a Translation")
+    pairs = (pair for each in (value.labels, value.annotations, value.origins) for pair in each.items())
+    if not (isinstance(value.spec, dict) and _all_of(str, (text for pair in pairs for text in pair))):
+        raise ContractError("returned a Translation whose spec is not a dict, or whose mappings hold more than str")
+    # The copy shares nothing with the source, and is sure to be JSON.
+    return replace(value, spec=clone(value.spec), left_out=problems(value.left_out))
+
+
+def source_status(value: object) -> SourceStatus:
+    if not isinstance(value, SourceStatus):
+        raise _wrong(value, "a SourceStatus")
+    if not _all_of(Condition, found := list(value.conditions)):
+        raise ContractError("returned a SourceStatus whose conditions are not all Condition")
+    return SourceStatus(fields=clone(dict(value.fields)), conditions=found)
 
 
 def entries(value: object) -> list[PluginEntry] | None:

@@ -13,7 +13,6 @@ from kthena.k8s.objects import Object, clone, without_nulls
 from kthena.plugins import checks
 from kthena.plugins.instance import PluginInstance, instantiate
 from kthena.plugins.registry import Registry
-from kthena.plugins.results import Condition
 from kthena.plugins.translation import SourceStatus, Translation
 
 
@@ -36,7 +35,7 @@ class Translator:
         arguments = {"source": without_nulls(source), "live": live, "current": clone(current)}
         with self.instance.guard("translate"):
             try:
-                return _translation(self.instance.start("translate", **arguments))
+                return checks.translation(self.instance.start("translate", **arguments))
             except ValidationError as error:
                 problems = model_problems(error, BaseModel)
         raise BadSourceError(problems)
@@ -45,36 +44,13 @@ class Translator:
         if not self.instance.implements("translate_status"):
             return SourceStatus()
         arguments = {"source": clone(source), "serving": clone(serving)}
-        return self.instance.call("translate_status", _source_status, **arguments)
+        return self.instance.call("translate_status", checks.source_status, **arguments)
 
     def redirect(self, obj: Object, names: Collection[str]) -> list[Problem]:
         """Edits `obj`, and says what it has changed or could not."""
         if not self.instance.implements("translate_references"):
             return []
         return self.instance.call("translate_references", checks.problems, obj=obj, names=frozenset(names))
-
-
-def _translation(value: object) -> Translation:
-    if not isinstance(value, Translation):
-        raise checks.ContractError(f"returned {type(value).__name__}, not a Translation")
-    texts = [
-        text for each in (value.labels, value.annotations, value.origins) for pair in each.items() for text in pair
-    ]
-    if not (isinstance(value.spec, dict) and all(isinstance(text, str) for text in texts)):
-        raise checks.ContractError(
-            "returned a Translation whose spec is not a dict, or whose mappings hold more than str"
-        )
-    # The copy shares nothing with the source, and is sure to be JSON.
-    return replace(value, spec=clone(value.spec), left_out=checks.problems(value.left_out))
-
-
-def _source_status(value: object) -> SourceStatus:
-    if not isinstance(value, SourceStatus):
-        raise checks.ContractError(f"returned {type(value).__name__}, not a SourceStatus")
-    conditions = list(value.conditions)
-    if not all(isinstance(each, Condition) for each in conditions):
-        raise checks.ContractError("returned a SourceStatus whose conditions are not all Condition")
-    return SourceStatus(fields=clone(dict(value.fields)), conditions=conditions)
 
 
 def manifest(source: Object, translation: Translation) -> Object:

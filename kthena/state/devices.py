@@ -12,7 +12,7 @@ CLAIMS = "resourceclaims"
 
 
 def requested_devices(pod: Object) -> Counter[str]:
-    """By resource name: the extended resources, such as `nvidia.com/gpu`, and the claims."""
+    """By resource name: the extended resources, whoever's they are, and the claims."""
     amounts = {name: int(amount) for name, amount in effective_requests(pod).items() if _is_extended(name)}
     return +Counter(amounts | {CLAIMS: len(pod["spec"].get("resourceClaims") or ())})
 

@@ -6,6 +6,8 @@ from kthena.k8s.objects import Object, find_condition
 from kthena.k8s.pods import container_statuses
 from kthena.state.pods import PodView, Trouble
 
+# How long a pod may be unready before its events count. Most that start well have a node and their volumes by then.
+PATIENCE_SECONDS = 10.0
 _MAX_MESSAGE = 400
 _MAX_EVENTS = 16
 _NODE_NOT_READY = "NodeNotReady"
@@ -52,7 +54,7 @@ def cause_in(events: Sequence[Object], pod: Object) -> Trouble | None:
     return None
 
 
-def probe_kill_in(events: Sequence[Object]) -> Trouble | None:
+def probe_kill_in(events: Sequence[Object], pod_name: str) -> Trouble | None:
     """Whether the kubelet killed a container over a probe. Its status shows only an exit, often with code 0."""
     newest = _newest_first(events)
     for probe in ("liveness", "startup"):
@@ -60,7 +62,7 @@ def probe_kill_in(events: Sequence[Object]) -> Trouble | None:
             if kill.get("reason") == "Killing" and f"failed {probe} probe" in kill.get("message", ""):
                 failures = (_text(each) for each in newest if each.get("reason") == "Unhealthy")
                 detail = next((f" ({each})" for each in failures if each.lower().startswith(probe)), "")
-                message = f"container {_container(kill)} was killed by its {probe} probe{detail}"
+                message = f"pod {pod_name}: container {_container(kill)} was killed by its {probe} probe{detail}"
                 return Trouble(f"{probe.title()}ProbeFailed", message)
     return None
 

@@ -55,6 +55,6 @@ def test_a_pod_with_no_node_names_its_gates_or_its_silent_scheduler():
 
 
 def test_only_a_kill_over_a_probe_is_blamed_on_one():
-    assert probe_kill_in(events(UNHEALTHY, ("Normal", "Killing", "Stopping container main"))) is None
+    assert probe_kill_in(events(UNHEALTHY, ("Normal", "Killing", "Stopping container main")), "p") is None
     kill = ("Normal", "Killing", "Container main failed startup probe, will be restarted")
-    assert probe_kill_in(events(kill, STARTED)).reason == "StartupProbeFailed"
+    assert probe_kill_in(events(kill, STARTED), "p").reason == "StartupProbeFailed"

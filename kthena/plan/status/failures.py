@@ -56,6 +56,6 @@ def _entry(failure: Failure, before: PastFailure | None) -> PastFailure:
 
 
 def _explained(entry: PastFailure, events: Sequence[Object]) -> PastFailure:
-    if entry.reason in _EXITS and (kill := probe_kill_in(events)):
-        return entry._replace(reason=kill.reason, message=f"pod {entry.pod}: {kill.message}"[:_MAX_MESSAGE])
+    if entry.reason in _EXITS and (kill := probe_kill_in(events, entry.pod)):
+        return entry._replace(reason=kill.reason, message=kill.message[:_MAX_MESSAGE])
     return entry
