@@ -50,6 +50,7 @@ class RealSite(Site):
 
     patience, every = 120, 0.1
     controller_flags = ()
+    plain_pod = pod_of()
 
     def kubectl(self, *arguments, **options):
         return kubectl(self.box, f"--namespace={self.namespace}", *arguments, **options)

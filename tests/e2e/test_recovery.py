@@ -55,6 +55,7 @@ def test_a_sidecar_that_restarts_while_the_model_loads_costs_no_pod(site):
     site.touch(WORKER, "/tmp/exit", "proxy")
     restarted = {"restartCount": 1, "ready": True}.items()
     site.until(lambda: restarted <= site.container_status(WORKER, "proxy").items(), "the sidecar's restart")
+    site.settled()
     assert find_condition(site.get(), "PodsHealthy")["reason"] in ("NoPodInTrouble", "ProbeFailing")
     # With no grace left, a pod that still counted as failing would go at once.
     site.patch(MODEL_SERVING, "llm", {"spec": {"template": {"restartGracePeriodSeconds": 0}}})

@@ -16,7 +16,7 @@ from kthena.state.record_format import decode
 from kthena.testing import wait_for
 from tests.support.history import PodHistory
 from tests.support.plugins import FLAGS
-from tests.support.specs import serving
+from tests.support.specs import role, serving
 
 SERVICE = Kind("v1", "Service", "services")
 QUOTA = Kind("v1", "ResourceQuota", "resourcequotas")
@@ -38,6 +38,7 @@ class Site:
 
     patience, every = 30, 0.02
     controller_flags = FLAGS
+    plain_pod = None
     _has_deleted_crd = False
 
     def __init__(self, sandbox, namespace=None):
@@ -297,8 +298,8 @@ class Site:
 
     def _pass_by(self):
         """Brings up a ModelServing elsewhere, down to its last event, by when earlier work has been done too."""
-        other = Site(self.box)
-        other.up(serving())
+        other = type(self)(self.box)
+        other.up(serving(role(pod=self.plain_pod)))
         other.event("RoleRunning")
         other.close()
 
