@@ -2,11 +2,12 @@
 
 import pytest
 
-from kthena import Condition, Plugin, find_condition, hookimpl
+from kthena import MODEL_SERVING, Condition, Plugin, find_condition, hookimpl
 from kthena.offline.simulator import Simulator
 from kthena.plugins.registry import Registry
-from tests.simulation.cluster import Simulation
-from tests.support.specs import plugin, role, serving
+from tests.simulation.cluster import KEY, Simulation
+from tests.simulation.scenarios import condition, running
+from tests.support.specs import plugin, role, rolling, serving, template
 
 W, R = "WorkloadsReady", "RouterReady"
 
@@ -76,3 +77,61 @@ def test_the_first_failing_role_gives_the_cause_and_only_a_new_status_moves_the_
 
     assert (first["reason"], second["reason"]) == ("ContainerFailed", "Progressing")
     assert first["lastTransitionTime"] == second["lastTransitionTime"]
+
+
+STAGED = {"plugins": [plugin("progressive-rollout")]}
+
+
+@pytest.mark.parametrize(
+    ("roles", "spec", "wanted"),
+    [
+        ([role("a"), role("b")], {"rolloutStrategy": rolling(partition=3)}, {"a": 3, "b": 0}),
+        ([role("a"), role("b", replicas=2)], {"rolloutStrategy": rolling(partition=2)}, {"a": 3, "b": 2}),
+        ([role("b")], {"rolloutStrategy": rolling(partition=2)}, {"a": 2, "b": 1}),
+        ([role("a"), role("b", pod=template("bad"))], STAGED, {"a": 3, "b": 0}),
+        ([role("b", pod=template("bad"))], STAGED, {"a": 3, "b": 0}),
+    ],
+    ids=["added-to-none", "added-to-one", "renamed-in-one", "added-and-rolled-back", "renamed-and-rolled-back"],
+)
+def test_groups_that_stay_behind_count_with_their_own_roles(roles, spec, wanted):
+    simulation = running(serving(role("a"), replicas=3))
+    simulation.server.apply(serving(*roles, replicas=3, **spec))
+    simulation.run_for(4000)
+
+    gauges = simulation.reconciler.tracked[KEY].gauges
+    assert (gauges.wanted, gauges.serving, condition(simulation, "Ready")["status"]) == (wanted, wanted, "True")
+
+    for name in [name for name in simulation.server.pods if "-a-" in name]:
+        simulation.server.report(name, "unready")
+    simulation.quiesce()
+    assert condition(simulation, "Ready")["status"] == condition(simulation, "ARoleReady")["status"] == "False"
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [{}, {"rolloutStrategy": rolling(maxSurge=1, maxUnavailable=0)}, STAGED],
+    ids=["rolling", "surge", "staged"],
+)
+@pytest.mark.parametrize("chain", [[], [plugin("routed")]], ids=["plain", "routed"])
+def test_ready_holds_while_a_rollout_swaps_one_role_for_another(spec, chain):
+    spec = spec | {"plugins": [*spec.get("plugins", ()), *chain]}
+    simulation = running(serving(role("a"), replicas=3, **spec))
+    logged = len(simulation.server.log[MODEL_SERVING])
+    simulation.server.apply(serving(role("b"), replicas=3, **spec))
+    simulation.settle()
+
+    assert {shown(each["object"], "Ready") for each in simulation.server.log[MODEL_SERVING][logged:]} == {"True"}
+    assert simulation.reconciler.tracked[KEY].gauges.wanted == {"b": 3}
+
+
+def test_a_canary_that_loses_its_new_role_leaves_the_model_ready():
+    chain = [plugin("progressive-rollout", pauseSeconds=600)]
+    simulation = running(serving(role("a"), replicas=3, plugins=chain))
+    simulation.server.apply(serving(role("a"), role("b"), replicas=3, plugins=chain))
+    simulation.run_for(60)
+
+    [canary] = [name for name in simulation.server.pods if "-b-" in name]
+    simulation.server.report(canary, "unready")
+    simulation.quiesce()
+
+    assert condition(simulation, "Ready")["status"] == "True"

@@ -1,7 +1,7 @@
 """What the status is made from. It is gathered while planning, since it takes hooks and goes into the record."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -14,6 +14,7 @@ from kthena.plan.status.conditions import by_type, with_grace
 from kthena.plan.status.deadline import Deadline
 from kthena.plan.units import Fleet, Group
 from kthena.plugins.results import Condition
+from kthena.state.record import Teardown
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,22 +35,48 @@ class Progress:
 def progress(ctx: PlanContext, strategy: Strategy, groups: Fleet[Group], *, is_waiting: bool) -> Progress:
     """`is_waiting`: the steering plugin's stage waits for something."""
     available = Counter(chain.from_iterable([group.available_roles for group in groups.units]))
+    unsettled = len(groups.units) < groups.budget.desired or not all(group.available for group in groups.units)
+    has_work = strategy.has_work(groups)
+    rolling = has_work or is_waiting or (ctx.record.rolling and unsettled)
     reached = ctx.record.reached
     if ctx.valid:
-        desired = {role.name: ctx.total(role, groups.budget.desired) for role in ctx.spec.template.roles}
-        reached = {
-            role: count if available[role] >= count else min(count, reached.get(role, 0))
-            for role, count in desired.items()
-        }
+        totals = {role.name: ctx.total(role, groups.budget.desired) for role in ctx.spec.template.roles}
+        desired = _desired(groups, totals)
+        # The model does not yet depend on a role that a rollout has brought to only some groups.
+        arriving = {role for role, total in totals.items() if rolling and desired[role] < total}
+        reached = _reached(reached, desired, available, arriving)
     else:
         desired = Counter()
         for role, replicas in (pair for group in groups.regular for pair in group.roles.items()):
             desired[role] += replicas.budget.desired
         desired = +desired
-    unsettled = len(groups.units) < groups.budget.desired or not all(group.available for group in groups.units)
-    has_work = strategy.has_work(groups)
-    rolling = has_work or is_waiting or (ctx.record.rolling and unsettled)
     return Progress(groups, available, desired, reached, has_work, rolling)
+
+
+def _desired(groups: Fleet[Group], totals: Mapping[str, int]) -> dict[str, int]:
+    """The spec's totals, but a group on an older revision has that revision's roles, maybe for good."""
+    count, desired = groups.budget.desired, {}
+    differing = (each for each in groups.units if each.outdated and each.roles.keys() != totals.keys())
+    behind = [each for each in differing if not each.surge and each.teardown in (None, Teardown.REBUILD)]
+    for role, total in totals.items():
+        having = max(0, count - sum(role not in each.roles for each in behind))
+        desired[role] = count and total * having // count
+    for role, replicas in (pair for each in behind for pair in each.roles.items()):
+        if role not in totals and replicas.budget.desired:
+            desired[role] = desired.get(role, 0) + replicas.budget.desired
+    return desired
+
+
+def _reached(
+    before: Mapping[str, int], desired: Mapping[str, int], available: Counter[str], arriving: Collection[str]
+) -> dict[str, int]:
+    # When a dropped role's last group goes, the model rests on what the other roles have now.
+    has_lost_role = any(count for role, count in before.items() if role not in desired)
+    reached = {}
+    for role, count in desired.items():
+        counts_now = has_lost_role or (available[role] >= count and role not in arriving)
+        reached[role] = min(count, max(before.get(role, 0), available[role] if counts_now else 0))
+    return reached
 
 
 def plugin_conditions(ctx: PlanContext, groups: Fleet[Group], course: Course, effects: Effects) -> Sequence[Condition]:

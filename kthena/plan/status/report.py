@@ -79,7 +79,10 @@ def report(
 
 
 def stalled_status(serving: Object, trouble: Trouble, now: float) -> Object:
-    """The last status, marked as no longer kept up to date."""
+    """The last status, marked as no longer kept up to date.
+
+    `observedGeneration` stays behind, since it vouches for the counts and the revisions.
+    """
     status, generation = serving.get("status") or {}, serving["metadata"]["generation"]
     old = status.get("conditions") or []
     marks = [Condition("Reconciled", False, *trouble), Condition("Ready", None, *trouble), *stalled(trouble)]
