@@ -17,7 +17,7 @@ from kthena.state.record import PastFailure
 
 _STYLES = dict.fromkeys(("Ready", "True", "Settled"), "green")
 _STYLES |= dict.fromkeys(("Starting", "AwaitingHooks", "Unknown", "RollingOut", "ScalingUp", "ScalingDown"), "yellow")
-_STYLES |= dict.fromkeys(("Paused", "Partitioned", "Stopping", "Stopped"), "yellow")
+_STYLES |= dict.fromkeys(("Paused", "Partitioned", "ScaleDownHeld", "Stopping", "Stopped"), "yellow")
 _STYLES |= dict.fromkeys(("Terminating", "Draining", "Updating", "Leaving", "Rebuilding"), "magenta")
 # The heading says what these do.
 _QUIET = ("Available", "Progressing", "UpdateInProgress", "Reconciling", "Stalled")

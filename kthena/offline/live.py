@@ -13,6 +13,7 @@ from kthena.manifests.apply import applied
 from kthena.offline.diff import Impact, play
 from kthena.offline.forecast import Forecast
 from kthena.offline.render import require_reconciled
+from kthena.plan.sync.stuck import SLACK_SECONDS
 from kthena.plugins.cluster import ANY_SCHEMA, Read, Source, StaticSource
 from kthena.plugins.registry import Registry
 from kthena.state.devices import held_devices
@@ -61,7 +62,7 @@ def live_impact(running: Running, new: Object, registry: Registry, cluster: Sour
     pods = forecast.world.pods()
     result = play(forecast, new, outside)
     result.devices = result.devices._replace(now=held_devices(pods))
-    result.notes += _unready(pods)
+    result.notes += [*_unready(pods), *_stuck(pods, running.now)]
     trouble = find_condition(forecast.serving, "Reconciled") or {}
     known = find_condition(running.serving, "Reconciled") or {}
     if trouble.get("status") == "False" and trouble["message"] == known.get("message"):
@@ -94,3 +95,9 @@ def _unready(pods: Sequence[PodView]) -> Iterator[str]:
         first = unready[0].name + (f" ({unready[0].cause.reason})" if unready[0].cause else "")
         which = f"{first} is" if len(unready) == 1 else f"{len(unready)} pods, such as {first}, are"
         yield f"{which} not ready; this takes every pod to come up in the end"
+
+
+def _stuck(pods: Sequence[PodView], now: float) -> Iterator[str]:
+    if stuck := sorted(pod.name for pod in pods if pod.deadline is not None and pod.deadline + SLACK_SECONDS < now):
+        which = f"{stuck[0]} is" if len(stuck) == 1 else f"{len(stuck)} pods, such as {stuck[0]}, are"
+        yield f"{which} stuck terminating, which can hold a rollout up; this takes every pod to go in the end"

@@ -102,6 +102,8 @@ class Hold(NamedTuple):
     reason: str
     role: str
     message: str
+    is_lasting: bool = False
+    """Like a partition's hold, it is not expected to end by itself, so nothing is waiting for that."""
 
 
 class Failure(NamedTuple):

@@ -55,16 +55,17 @@ def assess(snapshot: Snapshot, cache: Cache) -> Assessment:
     effects.hook_errors += live.hook_errors
     effects.troubles += filter(None, [target.refusal, damage])
     strategy = ByRole() if live.serving.spec.rolls_by_role else ByGroup()
+    holdings = snapshot.world.holdings()
     ctx = PlanContext(
         snapshot=snapshot,
-        holdings=snapshot.world.holdings(),
+        holdings=holdings,
         live=live,
         record=record,
         target=target,
         revisions=Revisions(target, live, record, session),
         rules=strategy.rules(live.serving.spec),
         restart_times=_restart_times(live, effects),
-        totals=find_totals(live, record.totals, session, effects) if target.stands_for_spec else record.totals,
+        totals=find_totals(live, record, holdings, session, effects) if target.stands_for_spec else record.totals,
         cache=session,
     )
     groups = _assess_groups(ctx, strategy)

@@ -55,11 +55,13 @@ class _RoleStates(Mapping[str, RoleState]):
             fleets = [group.roles[role] for group in self._groups if role in group.roles]
             free = [each for fleet in fleets for each in fleet.staying if each.ordinal not in fleet.protected]
             unplaced = sum(each.record.added and not each.surge for each in free)
+            # Those that a scale-down has yet to remove count in the whole, since they count among the updated.
+            whole = max(self._totals[role], sum(max(len(fleet.regular), fleet.budget.desired) for fleet in fleets))
             self._states[role] = RoleState(
                 desired=self._totals[role],
                 replicas=sum(len(fleet.staying) for fleet in fleets),
                 changed=role in self._edited or any(each.outdated for each in free),
-                unprotected=max(0, self._totals[role] - unplaced - sum(len(fleet.protected) for fleet in fleets)),
+                unprotected=max(0, whole - unplaced - sum(len(fleet.protected) for fleet in fleets)),
                 updated=sum(each.available and not each.outdated for each in free),
             )
         return self._states[role]

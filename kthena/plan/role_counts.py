@@ -1,6 +1,7 @@
 """The roles that a plugin counts: their totals, and each group's share of them."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,13 +15,18 @@ from kthena.plan.units import Fleet, Group, Replica
 from kthena.plugins.cluster import Cluster
 from kthena.plugins.instance import HookError
 from kthena.render.live_spec import LiveSpec
+from kthena.state.objects import Holdings
+from kthena.state.record import Record
 
 
-def find_totals(live: LiveSpec, last: Mapping[str, int], cache: CacheSession, effects: Effects) -> dict[str, int]:
-    """For a valid spec. `last` has the totals in the record."""
+def find_totals(
+    live: LiveSpec, record: Record, holdings: Holdings, cache: CacheSession, effects: Effects
+) -> dict[str, int]:
+    """For a valid spec."""
     if not live.chain.implementing("role_replicas"):
         return {}
-    spec = live.serving.spec
+    # With the record lost, the spec's counts would delete what a plugin had added, until it can answer again.
+    spec, last = live.serving.spec, record.totals if record.update else _running_totals(holdings)
     known = {role.name: last.get(role.name, role.replicas * max(1, spec.replicas)) for role in spec.template.roles}
 
     def ask(cluster: Cluster) -> tuple[dict[str, int], list[HookError]]:
@@ -30,6 +36,12 @@ def find_totals(live: LiveSpec, last: Mapping[str, int], cache: CacheSession, ef
     totals, errors = cache.value("totals", (live, last), ask, keep=lambda result: not result[1])
     effects.hook_failed(*errors)
     return totals
+
+
+def _running_totals(holdings: Holdings) -> dict[str, int]:
+    pods = (pod for members in holdings.groups.values() for pod in members.pods.values())
+    replicas = {pod.place[:3] for pod in pods if pod.place and not pod.terminating}
+    return dict(Counter(role for _, role, _ in replicas))
 
 
 def _bounded(live: LiveSpec, totals: Mapping[str, int]) -> dict[str, int]:

@@ -97,7 +97,7 @@ def _pinned(ctx: PlanContext, group: Group, replicas: list[Replica], desired: in
     if len(pinned) > desired:
         role, name = pinned[0].role, ctx.group_name(group.ordinal)
         message = f"group {name} keeps {len(pinned)} {role} replicas where {desired} would do: {pins[pinned[-1]]}"
-        effects.holds.append(Hold("RolesScaled", "ScaleDownHeld", role, message))
+        effects.holds.append(Hold("RolesScaled", "ScaleDownHeld", role, message, is_lasting=True))
     return pinned
 
 
@@ -119,17 +119,17 @@ def groups_with_state(ctx: PlanContext, groups: Fleet[Group]) -> Iterator[int]:
     """The free ordinals that retained companions wait at. None under a partition, which goes by the lowest ordinals."""
     if not (groups.budget.partition or _partitions_roles(ctx)):
         free = ctx.holdings.groups.keys() - {group.ordinal for group in groups.with_abandoned}
-        yield from sorted(ordinal for ordinal in free if any(_retained(ctx, ordinal)))
+        yield from sorted(ordinal for ordinal in free if any(retained_in(ctx, ordinal)))
 
 
 def _replicas_with_state(ctx: PlanContext, group: Group, role: str) -> Iterator[int]:
     if not group.roles[role].budget.partition:
-        ids = ((each.role_id or "").rpartition("-") for each in _retained(ctx, group.ordinal))
+        ids = ((each.role_id or "").rpartition("-") for each in retained_in(ctx, group.ordinal))
         found = {int(ordinal) for name, _, ordinal in ids if name == role and ordinal.isdecimal()}
         yield from sorted(found - {replica.ordinal for replica in group.roles[role].with_abandoned})
 
 
-def _retained(ctx: PlanContext, group: int) -> Iterator[ObjectView]:
+def retained_in(ctx: PlanContext, group: int) -> Iterator[ObjectView]:
     companions = members.companions.values() if (members := ctx.holdings.groups.get(group)) else ()
     return (each for each in companions if each.retained_until is not None and not each.terminating)
 

@@ -1,6 +1,6 @@
 """Moves units on: by a decision, or because what was decided earlier has happened. The result is assessed anew."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from kthena.api import names
@@ -8,6 +8,7 @@ from kthena.plan.actions import Action, Decision, Effects
 from kthena.plan.context import PlanContext
 from kthena.plan.health import assess_group
 from kthena.plan.lifecycle import Phase, R, Trigger, after, next_phase
+from kthena.plan.scaling import retained_in
 from kthena.plan.units import Fleet, Group, Replica
 from kthena.revisions.equality import Comparison
 from kthena.state.observed_units import ObservedGroup, ReplicaId
@@ -162,8 +163,17 @@ def finish(ctx: PlanContext, group: Group, companions_of: Collection[str | None]
 def group_successor(ctx: PlanContext, group: Group, *, protected: bool) -> GroupRecord:
     record = after(group.observed.record, Trigger.EMPTY)
     if group.teardown is Teardown.UPDATE and ctx.may_update and not protected:
-        return record._replace(revision=ctx.update, replicas=())
+        return record._replace(revision=ctx.update, replicas=tuple(_on_their_state(ctx, group)))
     return record._replace(replicas=tuple((each.ordinal, _afresh(each, each.revision)) for each in group.staying))
+
+
+def _on_their_state(ctx: PlanContext, group: Group) -> Iterator[tuple[int, ReplicaRecord]]:
+    """The replicas that keep their ordinals through an update, as a lower one may hold another's old claims."""
+    has_state = {each.role_id for each in retained_in(ctx, group.ordinal)}
+    for role, fleet in sorted(group.roles.items()):
+        wanted = fleet.regular[: fleet.budget.desired] if ctx.spec.role(role) else ()
+        kept = (each for each in wanted if names.role_id(*each.id) in has_state)
+        yield from ((each.ordinal, ReplicaRecord(role, ctx.update)) for each in kept)
 
 
 def _is_gone(record: GroupRecord | ReplicaRecord, has_objects: bool) -> bool:

@@ -16,7 +16,8 @@ class RoleState:
     changed: bool
     """The present rollout replaces its pods, or has done so."""
     unprotected: int
-    """`desired`, less those that partitions keep on their revisions, and those of a scale-up that have no node yet."""
+    """`desired` and those that a scale-down has yet to remove, less those that partitions keep on their revisions, and
+    those of a scale-up that have no node yet."""
     updated: int
     """The unprotected ones that are up to date and available."""
 

@@ -110,7 +110,9 @@ class Autoscaler(Plugin):
         roles = [role for _, scope in entries for role in _roles(ctx, scope)]
         verdicts = [role_scale_ready(scale_name(ctx.model_serving.name, role), ctx.cluster) for role in roles]
         for entry, scope in entries:
-            verdicts += (scaling_ready(entry._kind, *each, ctx.cluster) for each in entry._scalers(ctx, scope))
+            # With no groups, a role's scaler finds no pod to measure, and has nothing to scale.
+            if ctx.model_serving.spec.replicas or not scope.roles:
+                verdicts += (scaling_ready(entry._kind, *each, ctx.cluster) for each in entry._scalers(ctx, scope))
         if verdicts:
             yield min(verdicts, key=lambda each: each.status is True)
         yield from within_bounds(roles, ctx)

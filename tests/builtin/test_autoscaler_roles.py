@@ -5,14 +5,16 @@ from collections import Counter
 
 import pytest
 
-from kthena import Label
+from kthena import MODEL_SERVING, Label
 from kthena.api import names
-from kthena.k8s.kinds import EVENT, POD
+from kthena.client.store import State
+from kthena.k8s.kinds import CONFIG_MAP, EVENT, POD
+from kthena.k8s.objects import merge_patch
 from kthena.testing import Rejected, check_contract, render
 from plugins_builtin.autoscaler.health import HPA, SCALED_OBJECT
 from plugins_builtin.autoscaler.role_scale import ROLE_SCALE
 from tests.builtin.test_autoscaler import CPU, QUEUE, keda
-from tests.simulation.cluster import is_ready
+from tests.simulation.cluster import Simulation, is_ready
 from tests.simulation.oracle import is_labelled, place
 from tests.simulation.scenarios import condition, each_state, running, uids
 from tests.support.hpa import MetricsApi, start_hpa_controller
@@ -238,6 +240,42 @@ def test_a_scale_down_spares_the_workload_that_kueue_admitted():
 
     assert counts(simulation) == [2]
     assert "Workload llm-0 cannot shrink" in condition(simulation, "RolesScaled")["message"]
+    assert not simulation.activity() and condition(simulation, "Reconciling")["reason"] == "ScaleDownHeld"
+
+
+@pytest.mark.parametrize(("groups", "ready"), [(0, "True"), (1, "False")])
+def test_a_roles_scaler_that_finds_no_pod_is_no_fault_at_zero_groups(groups, ready):
+    simulation = Simulation()
+    simulation.server.apply(model(of("decode", metrics=[CPU]), groups=groups))
+    simulation.run()
+    inactive = {"type": "ScalingActive", "status": "False", "reason": "FailedGetResourceMetric", "message": "no pods"}
+    status = {"conditions": [{"type": "AbleToScale", "status": "True"}, inactive]}
+    simulation.server.put(HPA, simulation.server.objects[HPA]["llm-decode"] | {"status": status})
+
+    simulation.run_for(2000)
+
+    assert (condition(simulation, "Ready")["status"], bool(simulation.activity())) == (ready, bool(groups))
+
+
+@pytest.mark.parametrize("mishap", ["unlistable", "orphaned"])
+def test_with_the_record_lost_and_no_count_to_read_the_replicas_that_run_are_kept(mishap):
+    simulation = running(model(of("decode")))
+    ask(simulation, 6)
+    simulation.settle()
+    before, server = uids(simulation), simulation.server
+
+    server.remove(CONFIG_MAP, names.record_name("llm"))
+    if mishap == "unlistable":
+        server.unlistable = {ROLE_SCALE: State.FAILING}
+    else:
+        server.remove(MODEL_SERVING, "llm")
+        for kind, found in [(kind, each) for kind, objects in server.objects.items() for each in objects.values()]:
+            server.put(kind, merge_patch(found, {"metadata": {"ownerReferences": None}}))
+        server.apply(model(of("decode")))
+    simulation.restart()
+    simulation.run()
+
+    assert uids(simulation) == before and counts(simulation) == [3, 3]
 
 
 def test_the_groups_selector_finds_one_pod_in_each_group_and_none_of_an_autoscaled_role():

@@ -5,6 +5,7 @@ import pytest
 
 from kthena.k8s.kinds import POD
 from kthena.testing import Rejected, check_contract, render
+from tests.builtin.test_autoscaler_roles import ask, of
 from tests.simulation.cluster import is_ready
 from tests.simulation.oracle import place
 from tests.simulation.scenarios import condition, each_state, running
@@ -140,3 +141,20 @@ def test_a_scale_up_that_does_not_fit_holds_no_other_role_back():
                 simulation.server.report(name, "pending" if "decode" in name else "ready")
 
     assert updated(simulation) == {"prefill": 4, "decode": 1}
+
+
+@pytest.mark.parametrize("peak", [None, 16], ids=["down", "up-with-no-room-and-down"])
+@pytest.mark.parametrize("also", [(), (plugin("routed"),)], ids=["plain", "routed"])
+def test_scaling_the_slow_role_does_not_let_the_other_run_ahead(peak, also):
+    settings = {"counts": (8, 8), "groups": 1, "budget": {"maxUnavailable": 8}, "maxSkewPercent": 10}
+    settings["also"] = [of("decode", maxReplicas=16), *also]
+    simulation = running(paced(**settings))
+    simulation.server.apply(paced("v2", "v2", **settings))
+    next(True for _ in each_state(simulation) if updated(simulation)["decode"] >= 2)
+
+    simulation.full = True
+    for count in filter(None, (peak, 2)):
+        ask(simulation, count)
+        simulation.run_for(30)
+
+    assert sum(role == "prefill" for _, role, _ in ready(simulation, "v1")) >= 5

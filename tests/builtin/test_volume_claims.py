@@ -153,6 +153,18 @@ def test_units_come_back_on_their_claims_after_a_scale_down_that_left_a_gap(lowe
     assert "weights-llm-0-a-0-0" not in before and after(simulation, newer, stopped(newer), newer) == before
 
 
+def test_a_rollout_keeps_a_replica_on_its_claim_though_a_lower_ordinal_has_an_older_one():
+    simulation = running(model(groups=1))
+    simulation.server.report("llm-0-a-0-0", "unready")
+    simulation.server.apply(smaller := model(groups=1, replicas=1))
+    simulation.quiesce()
+    claims, pods = after(simulation, smaller), uids(simulation)
+
+    assert "weights-llm-0-a-0-0" in claims and "llm-0-a-0-0" not in pods
+    assert after(simulation, model("v2", groups=1, replicas=1)) == claims
+    assert uids(simulation).keys() == pods.keys() and not uids(simulation).items() & pods.items()
+
+
 def test_a_group_on_an_old_revision_gets_claims_from_the_template_as_it_is_now():
     simulation = running(model(groups=1, size="1Gi"))
 

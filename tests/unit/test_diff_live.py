@@ -6,6 +6,8 @@ import pytest
 
 from kthena.api import names
 from kthena.k8s.kinds import CONFIG_MAP, POD
+from kthena.k8s.objects import merge_patch
+from kthena.k8s.times import format_time
 from kthena.manifests.apply import LAST_APPLIED, applied
 from kthena.offline.live import Running, WithFiles, live_impact
 from kthena.offline.render import simulate
@@ -53,6 +55,17 @@ def test_a_rebuild_after_a_crash_is_not_the_edits_doing():
 
     assert [(each.rebuilt, each.added, each.replaced) for each in result.roles] == [(2, 2, 0)]
     assert result.notes[0].startswith("llm-1-server-0-0 (ContainerFailed) is not ready")
+
+
+@pytest.mark.parametrize(("overdue", "notes"), [(-20, 0), (3000, 1)])
+def test_a_pod_that_is_stuck_terminating_is_named(overdue, notes):
+    simulator = up(model())
+    going = {"metadata": {"deletionTimestamp": format_time(simulator.now - overdue)}}
+    simulator.world.put(POD, merge_patch(simulator.world.body(POD, "llm-0-server-0-0"), going))
+
+    result = preview(simulator, model("app:v2"))
+
+    assert sum(note.startswith("llm-0-server-0-0 is stuck terminating") for note in result.notes) == notes
 
 
 @pytest.mark.parametrize("failure", [crashed, cannot_pull])

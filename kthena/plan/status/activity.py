@@ -93,7 +93,9 @@ def _resting(findings: Findings, state: Progress) -> str:
         return "Stopped"
     if findings.ctx.paused:
         return "Paused"
-    return "Partitioned" if any(group.outdated for group in state.groups.units) else "Settled"
+    if any(group.outdated for group in state.groups.units):
+        return "Partitioned"
+    return next((each.reason for each in findings.holds if each.is_lasting), "Settled")
 
 
 def rollout_state(findings: Findings, state: Progress, stall: Condition) -> str:

@@ -15,7 +15,7 @@ def unit_waits(ctx: PlanContext, groups: Fleet[Group], *, counted: bool = True) 
         yield f"{group_names(ctx, starting)} to be available"
     if draining := [each.ordinal for each in groups.units if each.has_drain]:
         yield f"pods of {group_names(ctx, draining)} to drain"
-    if stopping := [each.ordinal for each in groups.units if each.teardown or each.surplus]:
+    if stopping := [each.ordinal for each in groups.units if each.teardown or _is_shrinking(each)]:
         yield f"pods of {group_names(ctx, stopping)} to stop"
     if counted and (excess := len(groups.units) - groups.budget.desired):
         yield f"{abs(excess)} group{'s' * (abs(excess) > 1)} to be {'removed' if excess > 0 else 'created'}"
@@ -23,9 +23,14 @@ def unit_waits(ctx: PlanContext, groups: Fleet[Group], *, counted: bool = True) 
         yield f"pods of {group_names(ctx, [each.ordinal for each in groups.abandoned])} to stop"
 
 
+def _is_shrinking(group: Group) -> bool:
+    """A surplus that a plugin has pinned is not on its way out."""
+    return group.surplus and any(each.teardown or each.surge for each in group.replicas)
+
+
 def other_waits(holds: Sequence[Hold], conditions: Sequence[Condition], *, has_work: bool) -> Iterator[str]:
     """`conditions` are the plugins'."""
-    yield from (each.message for each in holds)
+    yield from (each.message for each in holds if not each.is_lasting)
     if has_work:
         yield "outdated pods have yet to be replaced"
     for each in conditions:
