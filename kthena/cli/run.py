@@ -75,6 +75,8 @@ def run(
     verbosity: Annotated[int, typer.Option("--v", "-v", help="From 4 up, every write is logged.")] = 0,
 ) -> None:
     """Run the controller."""
+    import resource
+
     from kthena.controller.manager import Manager, Options
     from kthena.controller.process import Service, ServiceOptions, WebhookOptions
 
@@ -83,6 +85,9 @@ def run(
         ctx.with_resource(_errors_in_the_log())
     for notice in ctx.meta[go_flags.NOTICES]:
         log.warning("%s", notice)
+    # Each hook call holds a few files, and the soft limit is often 1,024. macOS may refuse an unlimited one.
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     registry = opt.PluginFlags(plugin, default_plugins, allow_plugins, plugin_settings).registry()
     followed = translators(registry, opt.translated(translate))
     options = Options(opt.namespaces("--namespace", namespace), workers, hook_timeout, crash_logs, followed)

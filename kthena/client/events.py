@@ -41,7 +41,7 @@ class Recorder:
 
     def emit(self, about: Object, event_type: str, reason: str, message: str) -> None:
         """Queues an event, unless this object or its namespace has had too many."""
-        namespace = about["metadata"]["namespace"]
+        namespace, message = about["metadata"]["namespace"], message[:_MAX_MESSAGE]
         has_room = len(self._waiting.get(namespace, ())) < _MAX_WAITING
         if has_room and self._take_token(about["metadata"]["uid"], event_type):
             self._waiting.setdefault(namespace, deque()).append((_reference(about), event_type, reason, message))
@@ -49,7 +49,7 @@ class Recorder:
 
     async def emit_now(self, about: Object, event_type: str, reason: str, message: str) -> None:
         """Writes an event before returning. Only its repeats are limited."""
-        uid = about["metadata"]["uid"]
+        uid, message = about["metadata"]["uid"], message[:_MAX_MESSAGE]
         if (uid, reason, message) not in self._series or self._take_token(uid, event_type):
             await self._write(_reference(about), event_type, reason, message)
 
@@ -88,7 +88,7 @@ class Recorder:
             "involvedObject": reference,
             "type": event_type,
             "reason": reason,
-            "message": message[:_MAX_MESSAGE],
+            "message": message,
             "source": {"component": self._component},
             "reportingComponent": self._component,
             "firstTimestamp": now,

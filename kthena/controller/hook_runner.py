@@ -1,11 +1,13 @@
 """Runs the hooks that do I/O, each call on a thread of its own.
 
 A thread cannot be stopped, so a call that has run out of time keeps its slot until it returns. Slots are counted for
-each ModelServing and plugin, so a hook that hangs starves nobody else. The threads are daemons and never hold up exit.
+each ModelServing and plugin, so a hook that hangs starves nobody else, and for each namespace, so that none can use up
+the process's files. The threads are daemons and never hold up exit.
 """
 
 import asyncio
 import logging
+import os
 import threading
 import time
 from collections import Counter, deque
@@ -26,6 +28,9 @@ log = logging.getLogger(__name__)
 SLOTS = 8
 # Calls with a deadline of their own mostly wait, and a rollout may drain many pods at once.
 SLOTS_WITH_DEADLINE = 256
+_NAMESPACE_SLOTS = 1024
+# An async call holds about four files, so a namespace that fills all five hooks still leaves a third of them.
+_FILES_PER_NAMESPACE_SLOT = 32
 DEFAULT_TIMEOUT_SECONDS = 60.0
 _Lane = tuple[ServingKey, str]
 """A ModelServing and a plugin."""
@@ -52,6 +57,10 @@ class HookRunner:
     ) -> None:
         self._clock, self._enqueue, self._timeout = clock, enqueue, timeout
         self._running: dict[_Lane, _Running] = {}
+        self._namespace_slots = min(_NAMESPACE_SLOTS, os.sysconf("SC_OPEN_MAX") // _FILES_PER_NAMESPACE_SLOT)
+        self._taken = Counter[tuple[str, str]]()
+        self._waiting: dict[tuple[str, str], set[ServingKey]] = {}
+        """Both are by namespace and hook."""
 
     def start(self, key: ServingKey, outcomes: Outcomes, calls: Sequence[HookCall], planned_at: float) -> None:
         """Starts those that have a free slot. Each ending asks for a new plan, which offers the rest again."""
@@ -60,7 +69,11 @@ class HookRunner:
             if wanted.id in outcomes.hooks and outcomes.hooks[wanted.id].at > planned_at:
                 # It has ended since the plan's snapshot, and the next plan will see how.
                 continue
-            running, hook = self._running.setdefault((key, wanted.call.instance.name), _Running()), wanted.call.hook
+            hook = wanted.call.hook
+            if self._taken[key[0], hook] >= self._namespace_slots:
+                self._waiting.setdefault((key[0], hook), set()).add(key)
+                continue
+            running = self._running.setdefault((key, wanted.call.instance.name), _Running())
             slots = SLOTS_WITH_DEADLINE if wanted.deadline else SLOTS
             if Counter(running.calls.values())[hook] >= slots or wanted.id in running.calls:
                 continue
@@ -98,8 +111,11 @@ class HookRunner:
         # Each try gets an id of its own, as a call that has timed out may still be running.
         wanted = running.backlog[0]
         wanted = running.backlog[0] = wanted._replace(id=(wanted.id[0], f"offer {time.monotonic_ns()}"))
-        if Counter(running.calls.values())[wanted.call.hook] >= SLOTS:
+        hook = wanted.call.hook
+        if Counter(running.calls.values())[hook] >= SLOTS or self._taken[key[0], hook] >= self._namespace_slots:
             running.backlog.clear()
+            if not running.calls:
+                del self._running[key, wanted.call.instance.name]
             return
 
         def go_on(*_: object) -> None:
@@ -133,9 +149,10 @@ class HookRunner:
             del running.calls[wanted.id]
             running.in_time.pop(wanted.id, None)
             running.abandon.pop(wanted.id, None)
+            self._free(key[0], call.hook)
             note(value, error)
             if not (running.calls or running.backlog):
-                del self._running[lane]
+                self._running.pop(lane, None)
 
         def abandon() -> None:
             """A coroutine is cancelled. A plain function cannot be, and gets the usual time limit from now."""
@@ -164,9 +181,17 @@ class HookRunner:
             on_loop(finish, value, error)
 
         running.calls[wanted.id] = running.in_time[wanted.id] = call.hook
+        self._taken[key[0], call.hook] += 1
         if wanted.deadline is not None:
             running.abandon[wanted.id] = abandon
         threading.Thread(target=work, name=f"{lane[1]}.{call.hook}", daemon=True).start()
+
+    def _free(self, namespace: str, hook: str) -> None:
+        self._taken[namespace, hook] -= 1
+        if not self._taken[namespace, hook]:
+            del self._taken[namespace, hook]
+        for key in self._waiting.pop((namespace, hook), ()):
+            self._enqueue(key)
 
 
 async def _within(seconds: float, result: Awaitable[Any], too_slow: TimeoutError, unwanted: Future[None]) -> Any:
