@@ -5,7 +5,7 @@ from typing import Any
 
 from kthena.api import names
 from kthena.api.parsing import parse
-from kthena.k8s.objects import Object, Path, format_path
+from kthena.k8s.objects import Object, Path, controller_uid, format_path
 from kthena.plan.status.activity import stalled
 from kthena.plan.status.conditions import stored_conditions
 from kthena.plugins.results import Condition
@@ -16,20 +16,30 @@ from kthena.state.pods import Trouble
 _COPIED = ("labels", "annotations")
 
 
+def is_orphan(serving: Object) -> bool:
+    """Whether it was translated, and has lost its source to a restore or an orphaning deletion."""
+    metadata = serving["metadata"]
+    was_translated = names.TRANSLATED_KEYS in (metadata.get("annotations") or {})
+    return was_translated and controller_uid(serving) is None and "deletionTimestamp" not in metadata
+
+
 def wanted_serving(source: Object, translation: Translation, current: Object | None) -> Object:
     """The whole spec is the translation's. Labels and annotations that others have set stay."""
     wanted = manifest(source, translation)
     owner = {key: source[key] for key in ("apiVersion", "kind")} | {"name": source["metadata"]["name"]}
     owner |= {"uid": source["metadata"]["uid"], "controller": True, "blockOwnerDeletion": True}
-    metadata = dict(current["metadata"]) if current else wanted["metadata"] | {"ownerReferences": [owner]}
+    metadata = dict((current or wanted)["metadata"])
+    if not (current and controller_uid(current)):
+        owners = [each for each in metadata.get("ownerReferences") or () if each["uid"] != owner["uid"]]
+        metadata["ownerReferences"] = [*owners, owner]
     before = (metadata.get("annotations") or {}).get(names.TRANSLATED_KEYS, "").split()
     ours = {key: wanted["metadata"].get(key, {}) for key in _COPIED}
     for key in _COPIED:
         others = {name: value for name, value in (metadata.get(key) or {}).items() if f"{key}:{name}" not in before}
         metadata[key] = others | ours[key]
-    metadata["annotations"].pop(names.TRANSLATED_KEYS, None)
-    if keys := sorted(f"{key}:{name}" for key in _COPIED for name in ours[key]):
-        metadata["annotations"][names.TRANSLATED_KEYS] = " ".join(keys)
+    # Also when empty, since it marks the ModelServing as translated.
+    keys = sorted(f"{key}:{name}" for key in _COPIED for name in ours[key])
+    metadata["annotations"][names.TRANSLATED_KEYS] = " ".join(keys)
     return wanted | {"metadata": metadata}
 
 

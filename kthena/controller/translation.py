@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from kthena.api.names import MODEL_SERVING
@@ -16,9 +16,10 @@ from kthena.controller.brake import Brake
 from kthena.controller.caches import Caches
 from kthena.controller.readers import ServingKey
 from kthena.controller.threads import in_thread
-from kthena.controller.translated import dropped_fields, is_as_wanted, source_status, wanted_serving
-from kthena.k8s.objects import Object, controller_uid, digest
+from kthena.controller.translated import dropped_fields, is_as_wanted, is_orphan, source_status, wanted_serving
+from kthena.k8s.objects import Object, controller_of, controller_uid, digest
 from kthena.plan.actions import Write
+from kthena.plan.status.conditions import listing
 from kthena.plugins.instance import HookError
 from kthena.plugins.results import Condition
 from kthena.plugins.translation import SourceStatus, Translation
@@ -28,13 +29,17 @@ from kthena.state.objects import ObjectView, view_object
 log = logging.getLogger(__name__)
 
 _WORKERS = 4
+_REMINDER_SECONDS = 60
+_MAX_NOTES = 20
+# No more than a status stores, or a stored message would never be recognised.
+_MAX_MESSAGE = 4000
 
 
 @dataclass
 class _Memory:
     uid: str
     stored: tuple[str, str] = ("", "")
-    """Digests of what was last sent and of what the server made of it, since a CRD may drop or add fields."""
+    """Digests of what was last wanted and of what the server made of it, since a CRD may drop or add fields."""
     said: Condition | None = None
     reported: Sequence[str] = ()
     """The status's fields that came from the ModelServing."""
@@ -70,7 +75,22 @@ class TranslationReconciler:
         store.on_change, store.on_state = changed, state_changed
         informer = Informer(self._client, store, self._translator.kind, namespace, {})
         informer.expected = lambda: True
-        await informer.run()
+        await asyncio.gather(informer.run(), self._remind(namespace, store))
+
+    async def _remind(self, namespace: str | None, store: Store[ObjectView]) -> None:
+        """Not through `/readyz`, which would take the webhook from every tenant."""
+        kind = self._translator.kind
+        while True:
+            await asyncio.sleep(_REMINDER_SECONDS)
+            if store.state is not State.FAILING:
+                continue
+            message = f"no {kind.kind} is followed, so edits and scaling have no effect: {store.error}"
+            log.error("%s", message)
+            # The sources cannot be listed, but their ModelServings name them.
+            for view in self._caches.stores[self._caches.watch_for(MODEL_SERVING, namespace or "", owned=False)].all():
+                if self._translator.takes(owner := controller_of(view.body)):
+                    source = owner | {"metadata": owner | {"namespace": view.namespace}}
+                    self._recorder.emit(source, "Warning", "KindUnavailable", message)
 
     def _store(self, namespace: str) -> Store[ObjectView]:
         return self._stores[namespace if self._caches.namespaces else None]
@@ -120,22 +140,26 @@ class TranslationReconciler:
     async def _follow(self, source: Object, serving: Object | None, memory: _Memory) -> tuple[Condition, Object | None]:
         """Gives the `Translated` condition, and the ModelServing if it is this object's."""
         failed, name = partial(Condition, "Translated", False), source["metadata"]["name"]
-        if serving and controller_uid(serving) != memory.uid:
-            return failed("NameTaken", f"the ModelServing {name} is not this {source['kind']}'s; delete one"), None
+        own = serving if serving and controller_uid(serving) == memory.uid else None
+        if serving and not own:
+            if not is_orphan(serving):
+                advice = f"rename this {source['kind']}, or delete that ModelServing, which stops its pods"
+                return failed("NameTaken", f"the ModelServing {name} is not this {source['kind']}'s; {advice}"), None
+            await self._confirm_alive(source)
         if serving and "deletionTimestamp" in serving["metadata"]:
             return failed("Terminating", f"the ModelServing {name} is being deleted, and will be made again"), None
         try:
             translation = await self._translate(source, serving)
         except BadSourceError as error:
-            return failed("InvalidSpec", str(error)), serving
+            return failed("InvalidSpec", str(error)), own
         except HookError as error:
             log.warning("%s/%s: %s", source["metadata"]["namespace"], name, error.for_log())
-            return failed("InvalidSpec" if error.blames_spec else error.reason, str(error)), serving
+            return failed("InvalidSpec" if error.blames_spec else error.reason, str(error)), own
         wanted = wanted_serving(source, translation, serving)
-        if serving is None or not (is_as_wanted(serving, wanted) or memory.stored == _digests(wanted, serving)):
+        if not (serving and own and await _is_current(serving, wanted, memory)):
             write = Write("update" if serving else "create", MODEL_SERVING, name, wanted)
             if memory.spec_brake.holds(write):
-                return failed(*memory.spec_brake.troubles()[0]), serving
+                return failed(*memory.spec_brake.troubles()[0]), own
             try:
                 send = self._client.update if serving else self._client.create
                 # One field that the installed CRD lacks must not hold up a scale. It is named below.
@@ -143,11 +167,18 @@ class TranslationReconciler:
             except ApiError as error:
                 if error.status == 409:
                     raise
-                return failed(f"{write.verb.title()}Refused", f"cannot {write}: {error}"), serving
+                return failed(f"{write.verb.title()}Refused", f"cannot {write}: {error}"), own
             memory.spec_brake.note(write)
             memory.stored = _digests(wanted, serving)
-        notes = [*map(str, translation.left_out), *_dropped(wanted, serving)]
-        return Condition("Translated", True, "PartlyTranslated" if notes else "Translated", "; ".join(notes)), serving
+        notes = listing([*translation.left_out, *_dropped(wanted, serving)], "; ", _MAX_NOTES)
+        return Condition("Translated", True, "PartlyTranslated" if notes else "Translated", notes), serving
+
+    async def _confirm_alive(self, source: Object) -> None:
+        """An orphaning deletion may not be cached yet, and the garbage collector deletes what a dead owner has."""
+        metadata = source["metadata"]
+        found = await self._client.get(self._translator.kind, metadata["namespace"], metadata["name"])
+        if not found or found["metadata"]["uid"] != metadata["uid"] or "deletionTimestamp" in found["metadata"]:
+            raise ApiError(409, "the cache is behind")
 
     async def _report(self, source: Object, serving: Object | None, verdict: Condition, memory: _Memory) -> None:
         theirs = None
@@ -160,7 +191,7 @@ class TranslationReconciler:
         elif verdict.status:
             # The ModelServing's status is about an earlier spec, and the source's generation must not vouch for it.
             return
-        old = source.get("status") or {}
+        old, verdict = source.get("status") or {}, replace(verdict, message=verdict.message[:_MAX_MESSAGE])
         if theirs:
             memory.reported = list(theirs.fields)
         elif serving is None:
@@ -176,7 +207,11 @@ class TranslationReconciler:
         if memory.status_brake.holds(write):
             return
         await self._client.patch(self._translator.kind, metadata["namespace"], metadata["name"], patch, "status")
+        was_slowed = memory.status_brake.troubles()
         memory.status_brake.note(write)
+        for trouble in () if was_slowed else memory.status_brake.troubles():
+            log.warning("%s/%s: its status is %s", metadata["namespace"], metadata["name"], trouble.message)
+            self._recorder.emit(source, "Warning", trouble.reason, f"its status is {trouble.message}")
         shown = [(each.get("type"), each.get("message")) for each in old.get("conditions") or ()]
         if verdict.message and verdict != memory.said and (verdict.type, verdict.message) not in shown:
             self._recorder.emit(source, "Warning", verdict.reason, verdict.message)
@@ -202,13 +237,26 @@ class TranslationReconciler:
         return lines
 
     async def _would(self, source: Object, serving: Object | None) -> list[str]:
-        if serving and controller_uid(serving) != source["metadata"]["uid"]:
+        if serving and controller_uid(serving) != source["metadata"]["uid"] and not is_orphan(serving):
             return ["warning: NameTaken: the ModelServing of that name is not its own"]
         translation = await self._translate(source, serving)
         notes = [f"warning: {each}" for each in translation.left_out]
-        if serving and is_as_wanted(serving, wanted_serving(source, translation, serving)):
+        is_same = serving and is_as_wanted(serving, wanted_serving(source, translation, serving))
+        if serving and is_orphan(serving):
+            return [f"would adopt {'' if is_same else 'and update '}its ModelServing", *notes]
+        if is_same:
             return ["nothing to do", *notes]
         return [f"would {'update' if serving else 'create'} its ModelServing", *notes]
+
+
+async def _is_current(serving: Object, wanted: Object, memory: _Memory) -> bool:
+    """Parsing a large spec takes long, so it is done once, and on a thread."""
+    digests = _digests(wanted, serving)
+    if memory.stored != digests and await asyncio.wrap_future(
+        in_thread(partial(is_as_wanted, serving, wanted), "translate")
+    ):
+        memory.stored = digests
+    return memory.stored == digests
 
 
 def _digests(*servings: Object) -> tuple[str, str]:
