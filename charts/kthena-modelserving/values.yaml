@@ -404,6 +404,7 @@ rules:
       verbs:
       - create
       - update
+      - delete
 pluginCrds:
 - apiVersion: apiextensions.k8s.io/v1
   kind: CustomResourceDefinition

@@ -64,7 +64,8 @@ def translation_rules(kind: Kind) -> list[Object]:
         (kind, "", _READ),
         (kind, "/status", ("patch",)),
         (kind, "/finalizers", ("update",)),
-        (MODEL_SERVING, "", ("create", "update")),
+        # Adoption changes the owner, which takes `delete` where OwnerReferencesPermissionEnforcement is on.
+        (MODEL_SERVING, "", ("create", "update", "delete")),
     )
     return [
         {"apiGroups": [of.group], "resources": [of.plural + part], "verbs": list(verbs)} for of, part, verbs in needs

@@ -134,6 +134,13 @@ def test_a_modelserving_that_it_does_not_own_is_left_alone_until_it_goes(site):
     site.delete(MODEL_SERVING, "llm")
     reported(site, "Available")
 
+    pods, uid = site.uids(), site.get()["metadata"]["uid"]
+    site.delete(KIND, "llm", propagationPolicy="Orphan")
+    site.until(lambda: not site.get(KIND), "the LeaderWorkerSet to go")
+    site.apply(leader_worker_set())
+    reported(site, "Available")
+    assert (site.uids(), site.get()["metadata"]["uid"]) == (pods, uid)
+
 
 def test_a_bad_edit_is_reported_and_costs_no_pod_and_what_is_left_out_is_named(site):
     site.apply(leader_worker_set(subGroupPolicy={"subGroupSize": 2}))
