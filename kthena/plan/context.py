@@ -63,7 +63,7 @@ class PlanContext:
     @cached_property
     def inputs(self) -> object:
         """All of this that the work on one group depends on, for the cache."""
-        rules = self.routed, self.restart_times, self.totals, self.refusal, self.recovery
+        rules = self.routed, self.front_roles, self.restart_times, self.totals, self.refusal, self.recovery
         return self.revisions.inputs, rules, self.record.parked
 
     @property
@@ -118,6 +118,12 @@ class PlanContext:
         if self.valid and not self.stopped:
             return any(plugin.routes_traffic for plugin in self.live.chain.plugins.values())
         return self.record.routed
+
+    @cached_property
+    def front_roles(self) -> frozenset[str]:
+        """The roles that the routes are scoped to, which pass requests on to the others. Empty if a route has all."""
+        scopes = [each.scope.roles for each in self.chain.instances if each.plugin and each.plugin.routes_traffic]
+        return frozenset[str]().union(*scopes) if all(scopes) else frozenset()
 
     @cached_property
     def chain(self) -> Chain:

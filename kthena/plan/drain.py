@@ -39,7 +39,7 @@ class _Stop(NamedTuple):
         """Those that may have requests to finish. A merely unready one may: it can be too busy for a probe."""
         replicas = self.unit.replicas if isinstance(self.unit, Group) else [self.unit]
         sound = (each for each in replicas if each.intact and not (each.failed or each.teardown))
-        return [each for each in sound if each.ready or each.in_traffic or each.draining]
+        return [each for each in sound if each.ready or _has_had_traffic(each)]
 
     @property
     def record(self) -> _Record:
@@ -107,8 +107,12 @@ def _is_worth_draining(ctx: PlanContext, stop: _Stop) -> bool:
     if stop.unit.teardown or stop.unit.failed:
         return False
     # One that is available but has no label may have lost it a moment ago, with the record that said so.
-    was_routed = ctx.routed and any(each.available or each.in_traffic or each.draining for each in stop.replicas)
+    was_routed = ctx.routed and any(each.available or _has_had_traffic(each) for each in stop.replicas)
     return was_routed or bool(_pods_with_hooks(ctx, stop))
+
+
+def _has_had_traffic(replica: Replica) -> bool:
+    return replica.in_traffic or replica.draining or replica.record.health.left_traffic is not None
 
 
 def _rules(ctx: PlanContext, leaving: Fleet[Group], seconds: float | None, effects: Effects) -> Drain:

@@ -36,6 +36,8 @@ def assess_group(ctx: PlanContext, observed: ObservedGroup) -> Group:
     had = observed.needed_roles
     needed = [fleet for role, fleet in wanted.items() if role in had] or wanted.values()
     unready = [fleet for fleet in needed if not any(each.ready for each in fleet.units)]
+    behind = [fleet for role, fleet in wanted.items() if role in had and role not in ctx.front_roles]
+    is_hollow = bool(ctx.front_roles) and not all(any(each.serving for each in fleet.units) for fleet in behind)
     comparison, outdated = _compare_group(ctx, record, replicas, own_roles)
     up = [each for each in replicas if standing and each.teardown is None]
     labelled = (pod.revision for each in replicas for pod in each.pods.values() if pod.revision)
@@ -67,7 +69,8 @@ def assess_group(ctx: PlanContext, observed: ObservedGroup) -> Group:
         up_to_date=sum(x.available and (not x.outdated or x.ordinal in roles[x.role].protected) for x in up),
         surplus=len(replicas) > sum(fleet.budget.desired for fleet in wanted.values()),
         causes=tuple(cause for each in up for cause in each.causes),
-        joining=ctx.routed and stays and any(each.serving and not each.in_traffic for each in replicas),
+        hollow=is_hollow,
+        joining=ctx.routed and stays and not is_hollow and any(x.serving and not x.in_traffic for x in replicas),
         unmade=sum(len(each.missing) for each in replicas if standing and not each.record.whole),
         updating=any(each.teardown is Teardown.UPDATE for each in replicas),
         replica_states={each.id: _upstream_state(each, group_stands=standing) for each in replicas},

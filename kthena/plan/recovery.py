@@ -17,6 +17,8 @@ from kthena.state.record import FailedOn, Failures, ReplicaRecord
 FIRST_BACKOFF_SECONDS = 2
 MAX_BACKOFF_SECONDS = 300
 HEALTHY_RESET_SECONDS = 600
+# One that stays unready for longer is hung and not busy, and a drain would only delay its fix.
+MAY_BE_BUSY_SECONDS = 300
 _NONE = Failures()
 
 
@@ -105,8 +107,17 @@ def _track_failures(ctx: PlanContext, group: Group, replica: Replica, effects: E
         forgiven=tuple(sorted(forgiven.items())),
         ready_since=ready_since if rebuilds else None,
         evicted=before.evicted and not replica.ready,
+        left_traffic=_left_traffic(ctx, replica, effects),
     )
     return record._replace(health=after)
+
+
+def _left_traffic(ctx: PlanContext, replica: Replica, effects: Effects) -> int | None:
+    """Once its serving label is off, only this tells a replica that misses a probe from one that never came up."""
+    if replica.ready or replica.failed or not replica.intact:
+        return None
+    since = replica.record.health.left_traffic or (ceil(ctx.now) if replica.in_traffic else None)
+    return since if since and effects.waits_until(since + MAY_BE_BUSY_SECONDS) else None
 
 
 def _is_settling(group: Group, replica: Replica, revision: str, deadline: float, effects: Effects) -> bool:

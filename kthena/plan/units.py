@@ -143,6 +143,8 @@ class Group(Unit):
     """It has more replicas than it should, counting those that are on their way out."""
     causes: Sequence[Trouble]
     """Of the failing pods in the replicas that are meant to be up."""
+    hollow: bool
+    """A role behind its front roles has no replica that serves, so they could only fail the requests that they got."""
     joining: bool
     """A replica that serves has yet to get its serving label."""
     unmade: int

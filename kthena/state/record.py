@@ -45,6 +45,8 @@ class Failures(NamedTuple):
     do, as they come from a node's clock. Rebuilds that the first release counted have none, and go by the pods' age."""
     evicted: bool = False
     """It was rebuilt after an eviction, and has not been ready since."""
+    left_traffic: int | None = None
+    """When it lost its readiness while in traffic, for as long as it may have answers left to finish."""
     unknown: bytes = b""
 
 

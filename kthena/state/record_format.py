@@ -60,6 +60,7 @@ class _Failures(_Stored):
     failing: tuple[tuple[int, int], ...] = ()
     forgiven: tuple[tuple[int, int], ...] = ()
     ready_since: int | None = None
+    left_traffic: int | None = None
     evicted: bool = False
 
 

@@ -120,6 +120,69 @@ def test_a_missed_probe_cuts_no_drain_short_and_has_no_unit_stopped_without_one(
     assert not any("deletionTimestamp" in each["metadata"] for each in simulation.server.pods.values())
 
 
+@pytest.mark.parametrize("edit", [{"groups": 1}, {"tag": "v2"}, {"replicas": 1}], ids=str)
+@pytest.mark.parametrize(("unready_for", "is_drained"), [(1, True), (290, True), (310, False)])
+def test_a_replica_that_missed_a_probe_shortly_before_its_stop_is_drained(edit, unready_for, is_drained):
+    def only_a(tag="v1", groups=2, replicas=2):
+        return serving(role("a", replicas, pod=template(tag)), replicas=groups, plugins=[ROUTED])
+
+    simulation = running(only_a())
+    busy = ["llm-0-a-0-0", "llm-0-a-1-0"][: 1 if "replicas" in edit else 2]
+    for name in busy:
+        simulation.server.report(name, "unready")
+    simulation.quiesce()
+    simulation.restart()
+    simulation.server.now += unready_for
+    simulation.quiesce()
+
+    simulation.server.apply(only_a(**edit))
+
+    assert (f"delete Pod {busy[0]}" in simulation.quiesce()) != is_drained
+    simulation.server.now += 10
+    assert (f"delete Pod {busy[0]}" in simulation.quiesce()) == is_drained
+
+
+def behind_router(tag="v1", also=(), groups=2, **spec):
+    chain = [ROUTED | {"scope": {"roles": ["router"]}}, *also]
+    return serving(role("router"), role("engine", pod=template(tag)), replicas=groups, plugins=chain, **spec)
+
+
+@pytest.mark.parametrize(
+    ("both", "edit"),
+    [
+        ({}, {"tag": "v2"}),
+        ({"also": [plugin("in-place-update")]}, {"tag": "v2"}),
+        ({"also": [plugin("role-rollout", maxUnavailableGroups=1)], "rolloutStrategy": BY_ROLE}, {"tag": "v2"}),
+        ({}, {"annotations": {names.role_restarted_at("engine"): RESTART}}),
+    ],
+    ids=["by-group", "in-place", "by-role", "role-restart"],
+)
+def test_a_router_is_in_traffic_only_while_its_engine_is(both, edit):
+    simulation, seen = running(behind_router(**both)), set()
+    simulation.server.apply(behind_router(**both, **edit))
+
+    # Engines take longer to start than routers, so each is held back for a step.
+    for step in range(40):
+        engines = {uid(pod) for name, pod in simulation.server.pods.items() if "engine" in name}
+        simulation.stuck = engines if step % 2 else set()
+        simulation.run_nodes()
+        simulation.quiesce()
+        simulation.server.now += 5
+        routers, engines = ({name[4] for name in in_traffic(simulation) if of in name} for of in ("router", "engine"))
+        assert routers == engines != set()
+        seen.add("".join(sorted(routers)))
+
+    assert seen == {"0", "1", "01"} and not simulation.activity()
+
+
+def test_routers_stay_in_traffic_when_no_group_is_whole():
+    simulation = running(behind_router())
+    for number, routers in ((0, {"llm-1-router-0-0"}), (1, {"llm-0-router-0-0", "llm-1-router-0-0"})):
+        simulation.server.report(f"llm-{number}-engine-0-0", "unready")
+        simulation.quiesce()
+        assert {name for name in in_traffic(simulation) if "router" in name} == routers
+
+
 def test_a_pod_that_is_stuck_terminating_with_its_label_holds_up_no_drain():
     simulation = running(model(groups=1))
     simulation.server.delete(POD, "llm-0-a-0-0")

@@ -9,7 +9,6 @@ from kthena.api import names
 from kthena.plan.actions import Effects, Write
 from kthena.plan.context import PlanContext
 from kthena.plan.existing_companions import Children
-from kthena.plan.sample import Sample
 from kthena.plan.sync import companions, pods
 from kthena.plan.sync.companions import Owner
 from kthena.plan.sync.holds import held_pods
@@ -56,13 +55,13 @@ def sync_group(
     children: Children,
     group: Group,
     dead: frozenset[str],
-    sample: Sample | None,
+    shared: pods.Shared,
     allowance: Allowance,
 ) -> Wishes | None:
     """`None` when it has all that it should, and nothing else."""
     wishes = Wishes(Effects(ctx.now))
     for replica in group.replicas:
-        wishes.pods += pods.existing_pods(ctx, group, replica, dead, sample, wishes.effects)
+        wishes.pods += pods.existing_pods(ctx, group, replica, shared, dead, wishes.effects)
     if moving := [names.role_id(*replica.id) for replica in group.replicas if replica.moves_to]:
         wishes.held = [(group.ordinal, owner) for owner in (*moving, *[None] * bool(group.teardown))]
     if group.teardown:

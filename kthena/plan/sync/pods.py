@@ -1,6 +1,7 @@
 """The writes for one replica's pods."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from kthena.api import names
 from kthena.api.names import Label
@@ -24,8 +25,15 @@ from kthena.state.in_place import ImageUpdate, is_switching
 from kthena.state.pods import PodView
 
 
+class Shared(NamedTuple):
+    """What the labels of one group's pods depend on in the other groups."""
+
+    sample: Sample | None
+    has_serving_group: bool
+
+
 def existing_pods(
-    ctx: PlanContext, group: Group, replica: Replica, dead: frozenset[str], sample: Sample | None, effects: Effects
+    ctx: PlanContext, group: Group, replica: Replica, shared: Shared, dead: frozenset[str], effects: Effects
 ) -> Iterator[tuple[Step, Write]]:
     """Labels, ready hooks, updates in place and deletions."""
     doomed = bool(group.teardown or replica.teardown)
@@ -39,16 +47,18 @@ def existing_pods(
     # An edit that follows another closely waits for the restarts that the first began.
     earlier = (pod for pod in replica.pods.values() if pod.update_deadline and pod.revision != replica.moves_to)
     is_busy = bool(replica.moves_to) and any(is_switching(pod.body) for pod in earlier)
+    # With no group that serves, a hollow one is the only chance that a request has.
+    is_routed = ctx.routed and not (group.hollow and shared.has_serving_group and replica.role in ctx.front_roles)
     for worker, pod in replica.pods.items():
         if pod.terminating:
             report_if_stuck(POD, pod, effects)
             continue
         may_serve = not unit.draining or (unit.held_since is not None and pod.serving is not None)
-        serving = group.revision if ctx.routed and replica.available and pod.takes_requests and may_serve else None
+        serving = group.revision if is_routed and replica.available and pod.takes_requests and may_serve else None
         labels = _labels_to_repair(ctx, pod, replica.revision)
         if pod.serving != serving:
             labels |= {Label.SERVING: serving and "true", Label.SERVING_REVISION: serving}
-        if sample and not doomed and pod.sampled != (worker == 0 and sample.labels(group, replica)):
+        if shared.sample and not doomed and pod.sampled != (worker == 0 and shared.sample.labels(group, replica)):
             labels[names.SAMPLE] = None if pod.sampled else "true"
         metadata: Object = {"labels": labels} if labels else {}
         if unit.draining:

@@ -12,6 +12,7 @@ from kthena.plan.existing_companions import Children, find_children
 from kthena.plan.sample import find_sample
 from kthena.plan.sync import companions
 from kthena.plan.sync.group import Allowance, Wishes, sync_group
+from kthena.plan.sync.pods import Shared
 from kthena.plan.sync.removed_pods import sync_roster
 from kthena.plan.sync.serving_companions import declared_for_serving
 from kthena.plan.sync.steps import Step
@@ -34,14 +35,16 @@ class Synced:
 def sync(ctx: PlanContext, groups: Fleet[Group], dead_pods: Collection[str], keep: Collection[str]) -> Synced:
     """`keep` has the revisions to keep although no group uses them."""
     in_use, dead = revisions_in_use(groups), frozenset(dead_pods)
-    children, sample = find_children(ctx, in_use), find_sample(ctx, groups)
+    children = find_children(ctx, in_use)
+    # Only with front roles, or each change of this would have every group planned again.
+    shared = Shared(find_sample(ctx, groups), bool(ctx.front_roles) and any(each.serving for each in groups.units))
     allowance = Allowance(max(ctx.max_creates, len(ctx.holdings.pods) // 8), ctx.cache.render_from)
     # Recovery gives a new `Group` for each one that has a dead pod, so `dead` need not be among the inputs.
     of_groups = ctx.cache.per_group(
         "sync",
-        (ctx.inputs, children.inputs, sample),
+        (ctx.inputs, children.inputs, shared),
         ((group.ordinal, group) for group in groups.with_abandoned),
-        lambda _, group: sync_group(ctx, children, group, dead, sample, allowance),
+        lambda _, group: sync_group(ctx, children, group, dead, shared, allowance),
     )
     all_wishes = [*of_groups.values(), _of_serving(ctx, children, groups)]
     effects = Effects(ctx.now).add(*(each.effects for each in all_wishes))
