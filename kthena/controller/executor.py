@@ -211,8 +211,9 @@ class Executor:
         if view.owner_uid != uid and not (is_left and view.serving_name == name):
             return False
         labels = {Label.NAME: name} | ({OWNER_UID: uid} if is_left else {})
-        if not labels.items() <= (found["metadata"].get("labels") or {}).items():
-            patch = {"metadata": {"uid": view.uid, "labels": labels}}
-            found = await self._client.patch(kind, self._namespace, view.name, patch)
-        self._expectations.wrote(kind, found)
+        repair = Write("patch", kind, view.name, {"metadata": {"labels": labels}}, view.uid)
+        if labels.items() <= (found["metadata"].get("labels") or {}).items():
+            self._expectations.wrote(kind, found)
+        elif not self._is_held(repair):
+            await self._send(repair)
         return True

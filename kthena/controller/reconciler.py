@@ -182,7 +182,8 @@ class Reconciler:
             return Result(None, 0)
         outcomes.hooks = {each: outcomes.hooks[each] for each in effects.awaited if each in outcomes.hooks}
         if not await self.ownership.confirm_lost(key, tracked.uid, made.presumed_lost, executor):
-            return Result(failed=True)
+            # The plan would rebuild a unit around a pod that still runs, so none of it holds.
+            return await self._without_plan(serving, tracked, executor, "RepairRefused")
         if made.findings is not None:
             tracked.notifier.listeners, tracked.notifier.roster = made.listeners, made.roster
             outcomes.roster = made.roster
@@ -190,7 +191,9 @@ class Reconciler:
         self.hooks.abandon(key, effects.awaited)
         self.hooks.start(key, outcomes, [each for each in effects.calls if each.deadline is None], effects.now)
         # Nothing is done until the record is stored, so the brake may hold that only while no pod needs a write.
-        if await executor.one_by_one(made.memory, may_hold=not any(write.kind == POD for write in made.writes)):
+        # One that has failed before does not count, or a full quota would release the brake for good.
+        may_hold = {write.key for write in made.writes if write.kind == POD} <= set(tracked.failed)
+        if await executor.one_by_one(made.memory, may_hold=may_hold):
             await self._carry_out(key, serving, made, executor)
         elif not (executor.troubles or executor.held):
             # We were behind someone else's write, so the plan's status is out of date too.
@@ -219,8 +222,12 @@ class Reconciler:
             return Result(None, 0)
         if not any(is_essential(key[1], write) for write in writes):
             return None
-        if troubles := executor.troubles or tracked.brake.troubles():
-            return await self.status.stall(serving, tracked, Trouble("AdoptionRefused", troubles[0].message))
+        return await self._without_plan(serving, tracked, executor, "AdoptionRefused")
+
+    async def _without_plan(self, serving: Object, tracked: Tracked, executor: Executor, reason: str) -> Result:
+        """Says so if the plan waits for a write that was refused or held, and not merely for a cache."""
+        if troubles := executor.troubles or (executor.held and tracked.brake.troubles()):
+            return await self.status.stall(serving, tracked, Trouble(reason, troubles[0].message))
         return Result(failed=True)
 
     async def _carry_out(self, key: ServingKey, serving: Object, made: Plan, executor: Executor) -> None:
@@ -230,12 +237,15 @@ class Reconciler:
         self.hooks.start(
             key, tracked.outcomes, [each for each in effects.calls if each.deadline is not None], effects.now
         )
-        tracked.rebuilds.update(effects.rebuilds)
         for decision in effects.decisions if log.isEnabledFor(logging.DEBUG) else ():
             log.debug("%s/%s: %s", *key, decision)
         await asyncio.gather(*(tracked.notifier.emit_now(serving, event) for event in effects.evidence))
         for step in filter(None, made.steps):
             await executor.together(step)
+        tracked.failed = tuple(executor.failed)
+        # A rebuild whose pods could not be deleted is decided again in the next pass.
+        if effects.rebuilds and not any(write.stops_pod and write.key in executor.failed for write in made.writes):
+            tracked.rebuilds.update(effects.rebuilds)
         for event in effects.events:
             tracked.notifier.emit(serving, event, busy=self.is_crowded(key))
 
