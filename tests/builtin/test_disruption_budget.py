@@ -171,6 +171,7 @@ def test_a_drain_waits_for_a_rollout_and_a_rollout_for_a_drain(site):
     site.seen()
     start(site, 2)
     counted(site, healthy=6, needed=5)
+    site.until(lambda: site.status()["availableReplicas"] == 3, "the new group to be seen")
     assert evict(site, "llm-0-server-0-1") == EVICTED
     site.until(lambda: site.status()["availableReplicas"] == 2, "the eviction to be seen")
     site.annotate(PAUSE, None)

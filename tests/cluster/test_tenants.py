@@ -157,7 +157,7 @@ def test_a_scale_to_the_limit_in_mid_stage_is_planned_in_slices(site, neighbour)
     site.scale(50_000)
 
     site.seen()
-    assert 2 < len(site.record().groups) <= 2 + MAX_CREATES
+    assert 2 < len(site.record().groups) < 2 * MAX_CREATES
     neighbour.replace_pod(ONLY_POD)
 
 

@@ -115,7 +115,8 @@ def test_the_same_load_sees_failures_when_pods_are_not_drained(outcomes, name):
 
 
 def test_a_controller_that_is_killed_in_mid_drain_fails_no_request(site):
-    with under_load(site, model()) as load:
+    # These outlast the controller's restart, so a successor that skipped the rest of the drain would cut them.
+    with under_load(site, model(), max_tokens=6, seconds_per_token=1) as load:
         site.apply(model("v2"))
         site.until(lambda: len(site.in_traffic()) == 1, "a pod to leave traffic")
         site.stop_controller(kill=True)
