@@ -185,6 +185,7 @@ def test_a_group_keeps_its_replicas_until_a_new_groups_fit_and_says_so():
     simulation.server.apply(model(of("decode"), groups=2))
     simulation.run()
     assert "llm-0 keeps 6 decode replicas where 3 would do" in condition(simulation, "RolesScaled")["message"]
+    assert condition(simulation, "RolesScaled")["reason"] == "HandingOver" and "Reconciling" in simulation.activity()
 
     simulation.full = False
     simulation.settle()
@@ -230,13 +231,14 @@ def test_the_gang_does_not_wait_for_a_replica_that_does_not_fit(by_hand):
     assert members() == (5 if by_hand else 3)
 
 
-def test_a_scale_down_spares_the_workload_that_kueue_admitted():
-    simulation = running(model(of("decode"), plugin("kueue", queue="a"), groups=1, decodes=2))
-    ask(simulation, 3)
-    simulation.settle()
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_scale_down_spares_the_workload_that_kueue_admitted(by_hand):
+    chain = [*[of("decode")] * (not by_hand), plugin("kueue", queue="a")]
+    simulation = running(model(*chain, groups=1, decodes=2))
 
-    ask(simulation, 1)
-    simulation.settle()
+    for count in (3, 1):
+        simulation.server.apply(model(*chain, groups=1, decodes=count)) if by_hand else ask(simulation, count)
+        simulation.settle()
 
     assert counts(simulation) == [2]
     assert "Workload llm-0 cannot shrink" in condition(simulation, "RolesScaled")["message"]

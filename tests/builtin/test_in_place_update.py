@@ -1,9 +1,11 @@
 import pytest
 
-from kthena import MODEL_SERVING
+from kthena import MODEL_SERVING, Plugin, container, hookimpl
 from kthena.api import names
 from kthena.k8s.kinds import POD
+from kthena.plugins.registry import Registry
 from kthena.testing import check_contract
+from tests.simulation import cluster
 from tests.simulation.cluster import KEY, is_ready
 from tests.simulation.oracle import is_labelled
 from tests.simulation.scenarios import condition, each_state, running, uids
@@ -129,6 +131,36 @@ def test_a_pod_that_is_not_updated_in_time_is_replaced():
 
     assert {name for name, _ in uids(simulation).items() - before.items()} == {"llm-0-decode-0-0", "llm-0-decode-0-1"}
     assert decode_images(simulation) == {"app:v2"} and simulation.status["availableReplicas"] == 1
+    assert simulation.reconciler.tracked[KEY].rebuilds == {"UpdateTimedOut": 1}
+
+
+class Pins(Plugin):
+    """Sets the image from its config, and can copy it into a variable."""
+
+    image: str = ""
+    tells: bool = False
+
+    @hookimpl
+    def on_pod_create(self, pod):
+        main = container(pod)
+        main["image"] = self.image or main["image"]
+        main["env"] += [{"name": "IMAGE", "value": main["image"]}] * self.tells
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "tag", "is_in_place"),
+    [({"image": "app:v1"}, {"image": "app:v2"}, "v1", True), ({"tells": True}, {"tells": True}, "v2", False)],
+    ids=["a-plugin-changes-the-image", "a-plugin-derives-from-it"],
+)
+def test_pods_are_compared_after_plugins(monkeypatch, old, new, tag, is_in_place):
+    monkeypatch.setattr(cluster, "REGISTRY", Registry({"pins": Pins}))
+    simulation = running(model("v1", plugin("pins", **old)))
+    before = uids(simulation)
+
+    simulation.server.apply(model(tag, plugin("pins", **new)))
+    simulation.settle()
+
+    assert decode_images(simulation) == {"app:v2"} and (uids(simulation) == before) == is_in_place
 
 
 def test_a_stage_that_fails_is_rolled_back():

@@ -1,9 +1,14 @@
 """Causes from events. Each list is oldest first, and worded as the kubelet and the scheduler word theirs."""
 
+import asyncio
+
 import pytest
 
+from kthena.client.client import ApiError
+from kthena.controller.event_reader import EventReader
 from kthena.sandbox.pod_status import creating_status, running_status
 from kthena.state.pod_events import cause_in, essentials, probe_kill_in
+from kthena.state.snapshot import Outcomes
 
 SCHEDULED, STARTED = ("Normal", "Scheduled", "assigned"), ("Normal", "Started", "Started container main")
 NO_MOUNT = ("Warning", "FailedMount", 'MountVolume.SetUp failed: configmap "x" not found')
@@ -58,3 +63,27 @@ def test_only_a_kill_over_a_probe_is_blamed_on_one():
     assert probe_kill_in(events(UNHEALTHY, ("Normal", "Killing", "Stopping container main")), "p") is None
     kill = ("Normal", "Killing", "Container main failed startup probe, will be restarted")
     assert probe_kill_in(events(kill, STARTED), "p").reason == "StartupProbeFailed"
+
+
+def test_a_refused_list_is_logged_once_and_a_crowded_namespace_gets_only_its_share(caplog):
+    asked, served = [], asyncio.Event()
+
+    class Client:
+        async def list(self, kind, namespace, params):
+            asked.append(namespace)
+            if namespace == "crowded":
+                raise ApiError(403, "events is forbidden")
+            return []
+
+    async def read():
+        reader = EventReader(Client(), lambda key: served.set())
+        for number in range(50):
+            reader.ask(("crowded", f"m{number}"), Outcomes(), (), ["uid"])
+        reader.ask(("calm", "m"), outcomes := Outcomes(), (), ["uid"])
+        running = asyncio.create_task(reader.run())
+        await asyncio.wait_for(served.wait(), 60)
+        running.cancel()
+        return outcomes.pod_events
+
+    assert asyncio.run(read()) == {"uid": []}
+    assert asked.index("calm") < 40 and caplog.text.count("events is forbidden") == 1
