@@ -19,12 +19,13 @@ from kthena import (
     percentages,
     stamp,
 )
-from plugins_builtin.routing.backends import at_revision, live_revisions, scope_problems, selector, serving_groups
+from plugins_builtin.routing.backends import at_revision, live_revisions, scope_problems, serving_groups
 from plugins_builtin.routing.conditions import missing_crd, not_ready, ready, stopped
 from plugins_builtin.routing.config import DEFAULT_DRAIN_SECONDS, DEFAULT_PORT, ParentReference, Port, Seconds
 from plugins_builtin.routing.names import backend_name
 from plugins_builtin.routing.objects import Object, app_labels, digest, manifest
 from plugins_builtin.routing.roles import SplitsRoles
+from plugins_builtin.routing.selectors import Selectors
 
 MODEL_ROUTE = Kind("networking.serving.volcano.sh/v1alpha1", "ModelRoute", "modelroutes")
 MODEL_SERVER = Kind("networking.serving.volcano.sh/v1alpha1", "ModelServer", "modelservers")
@@ -92,8 +93,9 @@ class ModelRoute(SplitsRoles):
 
     @hookimpl
     def serving_companions(self, ctx: ServingContext) -> Iterator[Object]:
-        for revision in self._backends(ctx):
-            yield self._server(ctx, revision)
+        selectors = _selectors(ctx)
+        for revision in (*self._backends(ctx), *selectors.promoted(_routed_names(ctx))):
+            yield selectors.remember(self._server(ctx, revision), revision)
         yield from self._unrouted_servers(ctx)
         yield self._route(ctx)
 
@@ -135,7 +137,9 @@ class ModelRoute(SplitsRoles):
         These select the pods that can serve, whether they do or not. Other workers are left out, since the router
         asks every selected pod for its metrics.
         """
-        pods = {key: value for key, value in selector(ctx, None).items() if key != Label.SERVING}
+        selectors = _selectors(ctx)
+        dropped = (Label.SERVING, Label.ROLE) if selectors.roles_differ() else (Label.SERVING,)
+        pods = {key: value for key, value in selectors.labels(None).items() if key not in dropped}
         marks = {"entries": Label.ENTRY}
         specs = (each.model_serving.spec for each in (ctx, *ctx.revisions.values()))
         if any(role.worker_replicas for spec in specs for role in spec.template.roles):
@@ -150,7 +154,7 @@ class ModelRoute(SplitsRoles):
         return {"inferenceEngine": self.inference_engine, "workloadPort": port, "workloadSelector": workload}
 
     def _server(self, ctx: ServingContext, revision: str | None) -> Object:
-        workload: Object = {"matchLabels": selector(ctx, revision)}
+        workload: Object = {"matchLabels": _selectors(ctx).labels(revision)}
         spec = self._server_spec(workload) | {
             "model": self.served_model_name,
             "trafficPolicy": self.traffic_policy and self.traffic_policy.model_dump(by_alias=True),
@@ -193,6 +197,15 @@ class ModelRoute(SplitsRoles):
             "rules": [{"name": "default", "targetModels": targets}],
         }
         return stamp(manifest(MODEL_ROUTE, self._route_name(ctx), app_labels(ctx, _COMPONENT), spec=spec))
+
+
+def _selectors(ctx: ServingContext) -> Selectors:
+    return Selectors(ctx, [MODEL_SERVER], _server_name)
+
+
+def _routed_names(ctx: Context) -> set[str]:
+    rules = (rule for route in ctx.cluster.list(MODEL_ROUTE) for rule in route["spec"].get("rules", ()))
+    return {target["modelServerName"] for rule in rules for target in rule.get("targetModels", ())}
 
 
 def _server_name(ctx: Context, revision: str | None) -> str:

@@ -1,11 +1,9 @@
 """Which port the model's pods listen on, while revisions may differ in that."""
 
-from collections import Counter
-
 from kthena import Condition, Context, ServingContext
 from plugins_builtin.endpoint_picker.options import Options, options_in
 from plugins_builtin.endpoint_picker.pools import POOL_READY, pool_name, port_of, served_kinds
-from plugins_builtin.routing.backends import at_revision, live_revisions, serving_groups
+from plugins_builtin.routing.backends import at_revision, leading_revision, live_revisions, serving_groups
 from plugins_builtin.routing.conditions import not_ready
 from plugins_builtin.routing.objects import PREFIX, Object, annotate, annotation
 
@@ -20,13 +18,13 @@ class ModelPorts:
         self._unsplit = self._unsplit_port()
 
     def port(self, revision: str | None) -> int:
-        own = at_revision(self._ctx, revision or self._leader())
+        own = at_revision(self._ctx, revision or leading_revision(self._ctx))
         if self._unsplit and not self._splits(own):
             return self._unsplit
         return (options_in(own) or self._options).target_port(own)
 
     def is_split(self, revision: str | None) -> bool:
-        return self._splits(at_revision(self._ctx, revision or self._leader()))
+        return self._splits(at_revision(self._ctx, revision or leading_revision(self._ctx)))
 
     def remember(self, pool: Object) -> Object:
         if self._unsplit:
@@ -43,13 +41,6 @@ class ModelPorts:
             f"{self.port(None)}, so its requests to the others fail until the rollout is finished or undone"
         )
         return not_ready(POOL_READY, "PortsDiffer", message)
-
-    def _leader(self) -> str | None:
-        """The revision with the most serving groups. A tie goes against the update, which may yet be undone."""
-        ctx = self._ctx
-        standing: Counter[str | None] = Counter(group.revision for group in ctx.groups if not group.terminating)
-        counts = serving_groups(ctx) or standing
-        return max(counts, key=lambda revision: (counts[revision], revision != ctx.update_revision), default=None)
 
     def _splits(self, own: Context) -> bool:
         return (options_in(own) or self._options).split(own.model_serving) is not None

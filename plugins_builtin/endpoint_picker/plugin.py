@@ -45,9 +45,10 @@ from plugins_builtin.endpoint_picker.workload import (
     is_available,
     service_name,
 )
-from plugins_builtin.routing.backends import live_revisions, scope_problems, selector, serving_groups
+from plugins_builtin.routing.backends import live_revisions, scope_problems, serving_groups
 from plugins_builtin.routing.conditions import missing_crd, not_ready, ready, stopped, worst
 from plugins_builtin.routing.objects import Object, app_labels, has_component
+from plugins_builtin.routing.selectors import Selectors, scoped_role, selector_of
 
 
 class EndpointPicker(Options):
@@ -76,6 +77,7 @@ class EndpointPicker(Options):
         yield from self._account_problems(ctx)
         yield from self.template.privilege_problems()
         yield from self._container_problems()
+        yield from _rename_warnings(ctx)
 
     def _container_problems(self) -> Iterator[Problem]:
         for flag in ("pool-name", "pool-namespace"):
@@ -122,6 +124,7 @@ class EndpointPicker(Options):
         # Once this entry is removed or edited, it is asked only for the sake of the pods that it shaped.
         is_live = options_in(ctx) is self
         workloads, sidecars, old = self._workloads(ctx) if is_live else [], _sidecars(ctx), OldSidecars(ctx)
+        selectors = _selectors(ctx)
         if is_live and self.pool_ref is None:
             yield from rbac.picker_access(self, ctx, [each.lease_name for each in workloads if each.needs_lease])
         if sidecars:
@@ -133,7 +136,7 @@ class EndpointPicker(Options):
                 yield obj
             # An old sidecar answers 403 to split requests. Without the rule Istio cannot reach the picker, so it
             # sends requests unsplit, and they succeed.
-            if not old.are_behind(workload.revision):
+            if not old.are_behind(selectors.reach(workload.revision)):
                 yield from workload.destination_rules()
         revisions = [workload.revision for workload in workloads]
         if any(sidecar.pool is None for sidecar, _ in sidecars):
@@ -143,7 +146,8 @@ class EndpointPicker(Options):
             if None not in revisions:
                 revisions.append(None)
         for revision in revisions:
-            yield from self._pools(ctx, revision, pool_name(ctx, revision), selector(ctx, revision))
+            for each in self._pools(ctx, revision, pool_name(ctx, revision), selectors.labels(revision)):
+                yield selectors.remember(each, revision)
 
     @hookimpl
     def drain_traffic(self, ctx: ServingContext) -> Drain | None:
@@ -184,7 +188,8 @@ class EndpointPicker(Options):
             return []
         wanted: list[str | None] = [*live_revisions(ctx)] if _by_revision(ctx) else [None]
         routed = _routed_names(ctx)
-        kept = (each for each in (None, *live_revisions(ctx)) if each in wanted or pool_name(ctx, each) in routed)
+        known = (None, *live_revisions(ctx), *_selectors(ctx).promoted(routed))
+        kept = (each for each in known if each in wanted or pool_name(ctx, each) in routed)
         return [Workload(self, ctx, revision) for revision in kept]
 
     def _offered(self, ctx: ServingContext) -> list[str | None]:
@@ -206,11 +211,11 @@ class EndpointPicker(Options):
         return [revision for revision in revisions if not is_available(ctx, revision)]
 
     def _pools(self, ctx: ServingContext, revision: str | None, name: str, pods: dict[str, str]) -> Iterator[Object]:
-        model = ModelPorts(self, ctx)
+        model, reach = ModelPorts(self, ctx), _selectors(ctx).reach(revision)
         service, labels = (service_name(ctx, revision), ports(self)["grpc"]), app_labels(ctx, rbac.COMPONENT)
         # With neither CRD installed, return the v1 pool anyway, so that the core reports the missing CRD.
         for kind in served_kinds(ctx) or [POOL]:
-            yield model.remember(pool(kind, name, labels, pods, model.port(revision), service))
+            yield model.remember(pool(kind, name, labels, pods, model.port(reach), service))
 
     @hookimpl
     def check_rollout(self, revision: str, ctx: ServingContext) -> Check:
@@ -282,6 +287,21 @@ class EndpointPicker(Options):
 def _by_revision(ctx: ServingContext) -> bool:
     """Whether each revision has a pool and a picker of its own."""
     return ctx.steered and all(route.by_revision for route in ctx.routes())
+
+
+def _selectors(ctx: ServingContext) -> Selectors:
+    return Selectors(ctx, served_kinds(ctx), pool_name)
+
+
+def _rename_warnings(ctx: Context) -> Iterator[Problem]:
+    kinds = served_kinds(ctx) if scoped_role(ctx.scope) else []
+    shared = ctx.cluster.get(kinds[0], pool_name(ctx, None)) if kinds else None
+    if shared and (old := selector_of(shared).get(Label.ROLE)) and not ctx.model_serving.spec.role(old):
+        message = (
+            f"replaces the role {old!r}, but a shared pool selects one role at a time, so some or all groups get no "
+            "requests during the rollout; add the new role first, then move the scope, then remove the old role"
+        )
+        yield Problem("scope.roles", message, warning=True)
 
 
 def _routed_names(ctx: ServingContext) -> set[str]:

@@ -131,6 +131,9 @@ class Workload:
         wanted, live = self.wanted, self.live
         if live is None or not self.replicas or self._is_done(wanted):
             return [wanted]
+        if self.revision not in (None, *live_revisions(self.ctx)) and not self.live_stand_in:
+            # Its groups were promoted. Their former spec cannot be read, and the live one could restart it.
+            return [self._as_it_is(live)]
         is_written = self.ctx.cluster.is_applied(wanted) or annotation(live, POD_DIGEST) == annotation(
             wanted, POD_DIGEST
         )

@@ -8,6 +8,7 @@ from plugins_builtin.routing.backends import MAX_BACKENDS, live_revisions, servi
 from plugins_builtin.routing.kinds import ENDPOINT_SLICE, HTTP_ROUTE
 from plugins_builtin.routing.names import backend_name
 from plugins_builtin.routing.objects import PREFIX, Object, annotate, annotation
+from plugins_builtin.routing.selectors import Selectors
 
 POOL_VERSION = PREFIX + "pool-version"
 FORMER_BACKENDS = PREFIX + "former-backends"
@@ -32,9 +33,11 @@ def names_in_use(ctx: Context) -> set[str]:
     return _names_in(live or {}) | set((annotation(live, FORMER_BACKENDS) or "").split())
 
 
-def note_former_backends(ctx: Context, wanted: Object) -> None:
-    """Keeps the backends that `wanted` drops in use, until the gateways have taken it up."""
-    if awaited_uptake(ctx, wanted) and (former := sorted(names_in_use(ctx) - _names_in(wanted))):
+def note_former_backends(ctx: ServingContext, picker: Picker | None, wanted: Object) -> None:
+    """Keeps the backends that `wanted` drops in use, until the gateways have taken it up or their pods are stopped."""
+    ended = set(live_revisions(ctx)) - {group.revision for group in ctx.groups if not group.terminating}
+    spent = {name for each in ended for name in (service_name(ctx, each), picker and picker.backends.get(each))}
+    if awaited_uptake(ctx, wanted) and (former := sorted(names_in_use(ctx) - _names_in(wanted) - spent)):
         # A gateway that stays silent through many rollouts must not make the list grow for ever.
         annotate(wanted, FORMER_BACKENDS, " ".join(former[: 2 * MAX_BACKENDS]))
 
@@ -54,12 +57,21 @@ def rests_on_one_pool(ctx: ServingContext) -> bool:
     return len(pools) == 1 and live_revisions(ctx) == [ctx.update_revision]
 
 
-def service_name(ctx: ServingContext, revision: str | None) -> str:
+def service_name(ctx: Context, revision: str | None) -> str:
     return backend_name(ctx, revision, "-kthena-workload-svc")
 
 
+def selectors(ctx: ServingContext) -> Selectors:
+    return Selectors(ctx, [SERVICE], service_name)
+
+
+def weighs_services(ctx: ServingContext) -> bool:
+    return ctx.steered or selectors(ctx).roles_differ()
+
+
 def service_shares(ctx: ServingContext) -> Shares:
-    names = {revision: service_name(ctx, revision) for revision in serving_groups(ctx)} if ctx.steered else {}
+    revisions = [*serving_groups(ctx), *selectors(ctx).promoted(routed_names(ctx))] if weighs_services(ctx) else []
+    names = {revision: service_name(ctx, revision) for revision in revisions}
     services = {revision: name for revision, name in names.items() if ctx.cluster.get(SERVICE, name)}
     # The shared Service reaches any pod that still serves. With none the gateway answers 503, where a rule with no
     # backend would give 500.
@@ -103,6 +115,11 @@ def _by_revision(
         for revision, count in counts.items()
         if revision in names and (names[revision] in routed or is_ready(revision))
     }
+    known = {None, *live_revisions(ctx)}
+    promoted = next((each for each, name in names.items() if each not in known and name in routed), None)
+    if promoted and (waiting := sum(counts.values()) - sum(joined.values())):
+        # That backend reaches every revision, so it keeps the share of those whose own is not ready.
+        return percentages(joined | {promoted: waiting})
     is_split = any(names.get(revision) in routed for revision in counts)
     # Split the route only once every backend is ready, or the first to be ready would get all the traffic.
     return percentages(joined) if joined and (is_split or len(joined) == len(counts)) else {}
@@ -112,7 +129,7 @@ def awaited_revision(ctx: ServingContext, picker: Picker | None, wanted: Object)
     """Names a serving revision that `wanted` leaves out, since its backend is not ready."""
     routed, serving = _names_in(wanted), serving_groups(ctx)
     if picker is None:
-        names = {revision: service_name(ctx, revision) for revision in serving if ctx.steered}
+        names = {revision: service_name(ctx, revision) for revision in serving if weighs_services(ctx)}
     elif picker.backends.get(None) not in routed and not routed.isdisjoint(picker.backends.values()):
         names = {revision: picker.backends.get(revision) or picker.backends.get(None, "") for revision in serving}
     else:

@@ -22,7 +22,7 @@ from kthena import (
 )
 from plugins_builtin.gateway_route import backends, health
 from plugins_builtin.gateway_route.backends import backend, route_name, service_name
-from plugins_builtin.routing.backends import at_revision, live_revisions, scope_problems, selector
+from plugins_builtin.routing.backends import at_revision, live_revisions, scope_problems
 from plugins_builtin.routing.conditions import stopped
 from plugins_builtin.routing.config import DEFAULT_DRAIN_SECONDS, DEFAULT_PORT, DNS_NAME, ParentReference, Port, Seconds
 from plugins_builtin.routing.kinds import ENDPOINT_SLICE, GATEWAY, HTTP_ROUTE
@@ -97,9 +97,9 @@ class GatewayRoute(Plugin):
     @hookimpl
     def serving_companions(self, ctx: ServingContext) -> Iterator[Object]:
         picker = ctx.picker()
-        by_revision = ctx.steered and picker is None
+        by_revision = picker is None and backends.weighs_services(ctx)
         in_use = backends.names_in_use(ctx)
-        for revision in (None, *live_revisions(ctx)):
+        for revision in (None, *live_revisions(ctx), *backends.selectors(ctx).promoted(in_use)):
             if revision is None or by_revision or service_name(ctx, revision) in in_use:
                 yield self._service(ctx, revision, self._port(picker))
         yield self._route(ctx, picker)
@@ -143,8 +143,10 @@ class GatewayRoute(Plugin):
 
     def _service(self, ctx: ServingContext, revision: str | None, number: int) -> Object:
         port = {"name": "http", "port": number, "targetPort": number, "protocol": "TCP"}
-        spec = {"selector": selector(ctx, revision, _unpicked_role(ctx)), "ports": [port]}
-        return manifest(SERVICE, service_name(ctx, revision), app_labels(ctx, _COMPONENT), spec=spec)
+        selectors = backends.selectors(ctx)
+        spec = {"selector": selectors.labels(revision, _unpicked_role(ctx)), "ports": [port]}
+        service = manifest(SERVICE, service_name(ctx, revision), app_labels(ctx, _COMPONENT), spec=spec)
+        return selectors.remember(service, revision)
 
     def _route(self, ctx: ServingContext, picker: Picker | None) -> Object:
         serving, port = ctx.model_serving, self._port(picker)
@@ -167,7 +169,7 @@ class GatewayRoute(Plugin):
             annotate(route, backends.POOLS, "shared")
         if version:
             annotate(route, backends.POOL_VERSION, version)
-        backends.note_former_backends(ctx, stamp(route))
+        backends.note_former_backends(ctx, picker, stamp(route))
         return route
 
 

@@ -1,0 +1,89 @@
+"""What a backend selects, also while its pods change their revision or the routed role changes its name."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from kthena import Context, Kind, Label, PluginScope, ServingContext
+from plugins_builtin.routing.backends import at_revision, leading_revision, live_revisions
+from plugins_builtin.routing.objects import PREFIX, Object, annotate, annotation
+
+_PROMOTED_FROM = PREFIX + "promoted-from"
+_ROLES = PREFIX + "routed-roles"
+
+
+def scoped_role(scope: PluginScope) -> str | None:
+    return scope.roles[0] if len(set(scope.roles)) == 1 else None
+
+
+def selector_of(backend: Object) -> Object:
+    """Of a Service, a pool of either version or a ModelServer."""
+    spec = backend.get("spec", {})
+    found: Object = spec.get("selector") or spec.get("workloadSelector") or {}
+    return found.get("matchLabels") or found
+
+
+@dataclass(frozen=True)
+class Selectors:
+    """For one plugin's backends.
+
+    When a new revision makes the same pods, the groups are *promoted* to it at once, with no drain. The old revision's
+    backend then selects every revision, for as long as it is in use.
+    """
+
+    ctx: ServingContext
+    kinds: Sequence[Kind]
+    name: Callable[[Context, str | None], str]
+
+    def promoted(self, in_use: Collection[str]) -> list[str]:
+        """The revisions that have no group, but a backend in use. A name may be hashed, so the object is asked."""
+        ctx = self.ctx
+        used = filter(None, map(self._get, in_use))
+        found = {selector_of(each).get(Label.SERVING_REVISION) or annotation(each, _PROMOTED_FROM) for each in used}
+        gone = filter(None, found.difference(live_revisions(ctx)))
+        return sorted(each for each in gone if self.name(ctx, each) in in_use)
+
+    def reach(self, revision: str | None) -> str | None:
+        """The revision that this one's backend selects."""
+        return revision if revision in live_revisions(self.ctx) else None
+
+    def remember(self, backend: Object, revision: str | None) -> Object:
+        if revision and not self.reach(revision):
+            annotate(backend, _PROMOTED_FROM, revision)
+        if revision is None and self.roles_differ():
+            # Its selector moves on to the new role, and a rollback needs the old one again.
+            annotate(backend, _ROLES, " ".join(f"{each}={self.role(each) or ''}" for each in live_revisions(self.ctx)))
+        return backend
+
+    def labels(self, revision: str | None, role: str | None = None) -> dict[str, str]:
+        labels = {Label.NAME: self.ctx.model_serving.name, Label.SERVING: "true"}
+        if revision := self.reach(revision):
+            labels[Label.SERVING_REVISION] = revision
+        if role := role or self.role(revision or leading_revision(self.ctx)):
+            labels[Label.ROLE] = role
+        return labels
+
+    def role(self, revision: str | None) -> str | None:
+        """The scope is live. A revision from before its role existed keeps the role that was routed for it."""
+        ctx, role = self.ctx, scoped_role(self.ctx.scope)
+        if role is None:
+            return None
+        by_role = ctx.model_serving.spec.rolls_by_role
+        # In a rollout by role, a group's revision tells which roles it runs only while the group is available.
+        asked = {group.revision for group in ctx.groups if group.available} if by_role else {revision}
+        has_role = any(at_revision(ctx, each).model_serving.spec.role(role) for each in asked)
+        is_up = by_role and role in ctx.roles and ctx.roles[role].updated
+        return role if has_role or is_up else self._former_role(revision, role)
+
+    def roles_differ(self) -> bool:
+        """Then no one selector reaches all the pods that should get requests."""
+        return len({self.role(each) for each in (self.ctx.update_revision, *live_revisions(self.ctx))}) > 1
+
+    def _former_role(self, revision: str | None, otherwise: str) -> str | None:
+        backend = self._get(self.name(self.ctx, revision)) or self._get(self.name(self.ctx, None))
+        if backend is None:
+            return otherwise
+        noted = dict(each.partition("=")[::2] for each in (annotation(backend, _ROLES) or "").split())
+        return noted.get(revision or "", selector_of(backend).get(Label.ROLE)) or None
+
+    def _get(self, name: str) -> Object | None:
+        return next(filter(None, (self.ctx.cluster.get(kind, name) for kind in self.kinds)), None)
