@@ -13,6 +13,7 @@ from kthena.offline.render import require_reconciled, simulate
 from kthena.offline.role_changes import Before, RoleImpact, role_changes
 from kthena.plan.actions import Draining
 from kthena.plan.assess import Assessment
+from kthena.plan.units import Group
 from kthena.plugins.cluster import Source
 from kthena.plugins.registry import Registry
 from kthena.state.devices import requested_devices
@@ -160,4 +161,12 @@ def _sum(drains: Collection[Draining]) -> Drains:
 
 
 def _serving(state: Assessment) -> int:
-    return sum(group.serving for group in state.groups.units if group.replicas)
+    groups = (group for group in state.groups.units if group.replicas)
+    return sum(group.serving and not _is_between_fronts(state.ctx.front_roles, group) for group in groups)
+
+
+def _is_between_fronts(front_roles: Collection[str], group: Group) -> bool:
+    """Whether it gives a role up before the routed one serves, as when a role rollout renames that."""
+    fronts = [fleet for role, fleet in group.roles.items() if role in front_roles and fleet.budget.desired]
+    drops_role = any(fleet.units and not fleet.budget.desired for fleet in group.roles.values())
+    return bool(fronts) and drops_role and not any(each.serving for fleet in fronts for each in fleet.units)

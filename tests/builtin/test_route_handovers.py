@@ -19,7 +19,8 @@ from tests.builtin.serving_bench import (
     route,
     weights,
 )
-from tests.support.specs import plugin, role, serving, template
+from tests.support.specs import BY_ROLE, plugin, role, serving, template
+from tests.unit.command_line import diff
 
 STAGED = plugin("progressive-rollout")
 MODEL = plugin("model-route")
@@ -235,3 +236,31 @@ def test_in_a_rollout_by_role_the_scope_moves_to_a_new_role_once_that_is_up(rout
 
     assert all(reached(bench) for _ in bench.plans())
     assert reached(bench) == fronts(bench, "front")
+
+
+def test_the_old_backend_is_widened_before_a_promoted_pod_leaves_it():
+    bench = running(with_spare(30, route(), STAGED))
+    [old] = routed(bench)
+    bench.apply(with_spare(31, route(), STAGED))
+
+    writes = [write.name for made in bench.plans() for write in made.writes]
+
+    assert writes.index(old) < min(map(writes.index, PODS))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "strategy", "is_outage"),
+    [
+        ("ab", "cb", BY_ROLE, True),
+        ("ab", "cb", None, False),
+        ("b", "cb", BY_ROLE, False),
+        ("abc", "ab", BY_ROLE, False),
+    ],
+    ids=["renamed-by-role", "renamed-by-group", "added-in-front", "another-dropped"],
+)
+def test_diff_warns_when_the_routed_role_goes_before_its_successor_serves(tmp_path, old, new, strategy, is_outage):
+    def model(roles):
+        spec = {"rolloutStrategy": strategy} if strategy else {}
+        return serving(*map(role, roles), replicas=3, plugins=[route() | {"scope": {"roles": [roles[0]]}}], **spec)
+
+    assert ("outage" in diff(tmp_path, model(old), model(new)).out) == is_outage

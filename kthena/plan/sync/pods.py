@@ -70,7 +70,9 @@ def existing_pods(
             annotations = hook_annotations(ctx, blueprint, pod, effects)
             metadata |= {"annotations": annotations} if annotations else {}
         if metadata:
-            step = Step.LEAVE_TRAFFIC if Label.SERVING in labels and serving is None else Step.JOIN_TRAFFIC
+            # A pod that changes its revision leaves the old one's backend, so the routes go first then too.
+            leaves = Label.SERVING in labels and (serving is None or pod.serving)
+            step = Step.LEAVE_TRAFFIC if leaves else Step.JOIN_TRAFFIC
             yield step, Write("patch", POD, pod.name, {"metadata": metadata}, pod.uid)
         if replica.moves_to:
             if not is_busy and (patch := _update_in_place(ctx, replica, pod)):
