@@ -205,7 +205,7 @@ def _selectors(ctx: ServingContext) -> Selectors:
 
 def _routed_names(ctx: Context) -> set[str]:
     rules = (rule for route in ctx.cluster.list(MODEL_ROUTE) for rule in route["spec"].get("rules", ()))
-    return {target["modelServerName"] for rule in rules for target in rule.get("targetModels", ())}
+    return {target.get("modelServerName", "") for rule in rules for target in rule.get("targetModels", ())}
 
 
 def _server_name(ctx: Context, revision: str | None) -> str:

@@ -243,8 +243,9 @@ class Reconciler:
         for step in filter(None, made.steps):
             await executor.together(step)
         tracked.failed = tuple(executor.failed)
-        # A rebuild whose pods could not be deleted is decided again in the next pass.
-        if effects.rebuilds and not any(write.stops_pod and write.key in executor.failed for write in made.writes):
+        # A rebuild of which no pod could be deleted is decided again in the next pass.
+        stops = [write.key for write in made.writes if write.stops_pod] if effects.rebuilds else []
+        if not (stops and executor.failed.issuperset(stops)):
             tracked.rebuilds.update(effects.rebuilds)
         for event in effects.events:
             tracked.notifier.emit(serving, event, busy=self.is_crowded(key))

@@ -37,7 +37,7 @@ def assess_group(ctx: PlanContext, observed: ObservedGroup) -> Group:
     needed = [fleet for role, fleet in wanted.items() if role in had] or wanted.values()
     unready = [fleet for fleet in needed if not any(each.ready for each in fleet.units)]
     behind = [fleet for role, fleet in wanted.items() if role in had and role not in ctx.front_roles]
-    is_hollow = bool(ctx.front_roles) and not all(any(each.serving for each in fleet.units) for fleet in behind)
+    is_hollow = stays and bool(ctx.front_roles) and not all(any(map(_gets_requests, x.units)) for x in behind)
     comparison, outdated = _compare_group(ctx, record, replicas, own_roles)
     up = [each for each in replicas if standing and each.teardown is None]
     labelled = (pod.revision for each in replicas for pod in each.pods.values() if pod.revision)
@@ -75,6 +75,11 @@ def assess_group(ctx: PlanContext, observed: ObservedGroup) -> Group:
         updating=any(each.teardown is Teardown.UPDATE for each in replicas),
         replica_states={each.id: _upstream_state(each, group_stands=standing) for each in replicas},
     )
+
+
+def _gets_requests(replica: Replica) -> bool:
+    """A drain keeps the serving label on while it waits for the route."""
+    return replica.serving or (replica.available and replica.in_traffic and replica.record.held_since is not None)
 
 
 def is_due_for_restart(ctx: PlanContext, role: str, pods: Mapping[int, PodView]) -> bool:

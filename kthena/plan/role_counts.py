@@ -26,7 +26,7 @@ def find_totals(
     if not live.chain.implementing("role_replicas"):
         return {}
     # With the record lost, the spec's counts would delete what a plugin had added, until it can answer again.
-    spec, last = live.serving.spec, record.totals if record.update else _running_totals(holdings)
+    spec, last = live.serving.spec, record.totals if record.update else _running_totals(live, holdings)
     known = {role.name: last.get(role.name, role.replicas * max(1, spec.replicas)) for role in spec.template.roles}
 
     def ask(cluster: Cluster) -> tuple[dict[str, int], list[HookError]]:
@@ -38,10 +38,17 @@ def find_totals(
     return totals
 
 
-def _running_totals(holdings: Holdings) -> dict[str, int]:
+def _running_totals(live: LiveSpec, holdings: Holdings) -> dict[str, int]:
+    """Of the roles that a plugin seems to have counted. The others must go on following the spec."""
     pods = (pod for members in holdings.groups.values() for pod in members.pods.values())
     replicas = {pod.place[:3] for pod in pods if pod.place and not pod.terminating}
-    return dict(Counter(role for _, role, _ in replicas))
+    running, groups = Counter(role for _, role, _ in replicas), len({group for group, _, _ in replicas})
+    counters = live.chain.implementing("role_replicas")
+    return {
+        role.name: running[role.name]
+        for role in live.serving.spec.template.roles
+        if running[role.name] not in (0, role.replicas * groups) and any(x.scope.covers(role.name) for x in counters)
+    }
 
 
 def _bounded(live: LiveSpec, totals: Mapping[str, int]) -> dict[str, int]:

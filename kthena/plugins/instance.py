@@ -22,6 +22,8 @@ from kthena.plugins.failures import note_failure
 from kthena.plugins.registry import Installed
 
 log = logging.getLogger(__name__)
+# A slow hook matters in the controller, which sets up a log. A command would print it among its errors.
+log.addHandler(logging.NullHandler())
 _T = TypeVar("_T")
 
 # A pure hook holds up its namespace's plans while it runs, and should take microseconds.

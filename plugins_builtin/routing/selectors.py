@@ -70,9 +70,12 @@ class Selectors:
         by_role = ctx.model_serving.spec.rolls_by_role
         # In a rollout by role, a group's revision tells which roles it runs only while the group is available.
         asked = {group.revision for group in ctx.groups if group.available} if by_role else {revision}
-        has_role = any(at_revision(ctx, each).model_serving.spec.role(role) for each in asked)
-        is_up = by_role and role in ctx.roles and ctx.roles[role].updated
-        return role if has_role or is_up else self._former_role(revision, role)
+        if any(at_revision(ctx, each).model_serving.spec.role(role) for each in asked):
+            return role
+        if by_role and role in ctx.roles and ctx.roles[role].updated:
+            return role
+        former = self._former_role(revision, role)
+        return self._likely_role(revision, role) if former == role and not by_role else former
 
     def roles_differ(self) -> bool:
         """Then no one selector reaches all the pods that should get requests."""
@@ -84,6 +87,12 @@ class Selectors:
             return otherwise
         noted = dict(each.partition("=")[::2] for each in (annotation(backend, _ROLES) or "").split())
         return noted.get(revision or "", selector_of(backend).get(Label.ROLE)) or None
+
+    def _likely_role(self, revision: str | None, otherwise: str) -> str:
+        """A stop deletes the backends that remember it. Then it is the one role that was dropped, or the only one."""
+        own = [each.name for each in at_revision(self.ctx, revision).model_serving.spec.template.roles]
+        likely = [each for each in own if not self.ctx.model_serving.spec.role(each)] or own
+        return likely[0] if len(likely) == 1 else otherwise
 
     def _get(self, name: str) -> Object | None:
         return next(filter(None, (self.ctx.cluster.get(kind, name) for kind in self.kinds)), None)

@@ -279,6 +279,10 @@ def test_with_the_record_lost_and_no_count_to_read_the_replicas_that_run_are_kep
 
     assert uids(simulation) == before and counts(simulation) == [3, 3]
 
+    server.apply(model(of("decode"), groups=1))
+    simulation.run()
+    assert (counts(simulation), counts(simulation, "prefill")) == ([6], [1])
+
 
 def test_the_groups_selector_finds_one_pod_in_each_group_and_none_of_an_autoscaled_role():
     simulation = running(model(of("prefill"), of(None, metrics=[CPU]), decodes=2))

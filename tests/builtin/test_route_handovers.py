@@ -3,6 +3,8 @@
 import pytest
 
 from kthena import SERVICE, Label
+from kthena.api.names import STOP
+from kthena.testing import render
 from tests.builtin.serving_bench import (
     DEPLOYMENT,
     HTTP_ROUTE,
@@ -19,7 +21,7 @@ from tests.builtin.serving_bench import (
     route,
     weights,
 )
-from tests.support.specs import BY_ROLE, plugin, role, serving, template
+from tests.support.specs import BY_ROLE, plugin, role, rolling, serving, template
 from tests.unit.command_line import diff
 
 STAGED = plugin("progressive-rollout")
@@ -204,10 +206,12 @@ def test_no_routed_backend_is_empty_while_the_routed_role_is_replaced(old, route
 
 
 @pytest.mark.parametrize("router", [route(), MODEL], ids=["gateway-route", "model-route"])
-def test_each_revision_gets_requests_at_its_own_role_while_a_rename_is_held(router):
+@pytest.mark.parametrize("stops", [[], ["true", "false"]], ids=["running", "stopped-and-started"])
+def test_each_revision_gets_requests_at_its_own_role_while_a_rename_is_held(router, stops):
     bench = running(fronted("router", [router]))
 
-    bench.up(fronted("front", [router], rolloutStrategy={"rollingUpdateConfiguration": {"partition": 1}}))
+    for stop in ("false", *stops):
+        bench.up(fronted("front", [router], rolloutStrategy=rolling(partition=1), annotations={STOP: stop}))
 
     assert reached(bench) == fronts(bench, "router", "front") and len(reached(bench)) == 3
     if router is MODEL:
@@ -264,3 +268,30 @@ def test_diff_warns_when_the_routed_role_goes_before_its_successor_serves(tmp_pa
         return serving(*map(role, roles), replicas=3, plugins=[route() | {"scope": {"roles": [roles[0]]}}], **spec)
 
     assert ("outage" in diff(tmp_path, model(old), model(new)).out) == is_outage
+
+
+def test_a_router_stays_in_its_backend_until_the_gateway_has_let_go_of_that():
+    def model(tag, *counts):
+        chain = [route() | {"scope": {"roles": ["router"]}}, hold(*counts)]
+        return serving(role("router"), role("engine", pod=template(tag)), replicas=2, plugins=chain)
+
+    bench = running(model("app:v1", 2))
+    bench.apply(model("app:v2", 1, 1))
+    for _ in range(5):
+        bench.rest()
+        bench.accept_route()
+        bench.now += 11
+    accepted_backends = routed(bench)
+
+    bench.apply(model("app:v2", 2, 0))
+    for _ in range(3):
+        bench.rest()
+        assert len(accepted_backends) == 2 and all(found_by(bench, name) for name in accepted_backends)
+        bench.now += 4
+
+
+def test_a_model_route_to_an_outside_provider_may_stand_beside_ours():
+    rules = [{"targetModels": [{"externalModelProviderName": "hosted"}]}]
+    other = {"apiVersion": MODEL_ROUTE.api_version, "kind": MODEL_ROUTE.kind, "metadata": {"name": "other"}}
+
+    assert render(serving(plugins=[MODEL]), objects=[other | {"spec": {"rules": rules}}]).of_kind(MODEL_SERVER.kind)

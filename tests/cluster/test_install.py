@@ -66,7 +66,8 @@ def test_the_rights_to_translate_come_only_with_the_flag():
     assert on - off == {
         *((verb, "leaderworkersets") for verb in ("get", "list", "watch")),
         *(("patch", "leaderworkersets/status"), ("update", "leaderworkersets/finalizers")),
-        *(("create", "modelservings"), ("update", "modelservings"), "--translate=leaderworkerset"),
+        *((verb, "modelservings") for verb in ("create", "update", "delete")),
+        "--translate=leaderworkerset",
     }
 
 

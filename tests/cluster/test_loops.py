@@ -48,7 +48,8 @@ def test_a_companion_that_differs_on_each_call_is_slowed_down_and_pods_still_hea
     times = times_of(site, verb, CONFIG_MAP, "restless")
     assert len(times) < 3 * FREE_REPEATS and times[-1] - times[-2] > 0.9
     site.replace_pod(ONLY_POD)
-    assert len(site.events("RepeatedWrites")) == 1
+    # A change to a pod may lift the brake for one write, and the next event may name another object.
+    assert site.event("RepeatedWrites") and len(site.events("RepeatedWrites")) < FREE_REPEATS // 2
 
 
 @pytest.mark.parametrize("fight", ["service", "label", "pod"])

@@ -178,7 +178,7 @@ def test_the_real_controllers_metrics_raise_the_right_alerts_when_they_last_an_h
     expected = {
         "KthenaModelDown": ["starting"],
         "KthenaModelNotReady": ["unrouted"],
-        "KthenaReplicasMissing": ["starting", "overdue", "role-rolled-back"],
+        "KthenaReplicasMissing": ["starting", "overdue"],
         "KthenaRolledBack": ["rolled-back", "role-rolled-back"],
         "KthenaModelStalled": ["overdue", "invalid"],
         "KthenaReconcileFailing": ["hindered"],

@@ -6,7 +6,7 @@ from kthena import MODEL_SERVING, Condition, Plugin, find_condition, hookimpl
 from kthena.offline.simulator import Simulator
 from kthena.plugins.registry import Registry
 from tests.simulation.cluster import KEY, Simulation
-from tests.simulation.scenarios import condition, running
+from tests.simulation.scenarios import condition, each_state, images, running
 from tests.support.specs import plugin, role, rolling, serving, template
 
 W, R = "WorkloadsReady", "RouterReady"
@@ -104,7 +104,7 @@ def test_groups_that_stay_behind_count_with_their_own_roles(roles, spec, wanted)
     for name in [name for name in simulation.server.pods if "-a-" in name]:
         simulation.server.report(name, "unready")
     simulation.quiesce()
-    assert condition(simulation, "Ready")["status"] == condition(simulation, "ARoleReady")["status"] == "False"
+    assert condition(simulation, "Ready")["status"] == "False"
 
 
 @pytest.mark.parametrize(
@@ -113,25 +113,27 @@ def test_groups_that_stay_behind_count_with_their_own_roles(roles, spec, wanted)
     ids=["rolling", "surge", "staged"],
 )
 @pytest.mark.parametrize("chain", [[], [plugin("routed")]], ids=["plain", "routed"])
-def test_ready_holds_while_a_rollout_swaps_one_role_for_another(spec, chain):
+@pytest.mark.parametrize("groups", [3, 5])
+def test_ready_holds_while_a_rollout_swaps_one_role_for_another(spec, chain, groups):
     spec = spec | {"plugins": [*spec.get("plugins", ()), *chain]}
     simulation = running(serving(role("a"), replicas=3, **spec))
     logged = len(simulation.server.log[MODEL_SERVING])
-    simulation.server.apply(serving(role("b"), replicas=3, **spec))
+    simulation.server.apply(serving(role("b"), replicas=groups, **spec))
     simulation.settle()
 
     assert {shown(each["object"], "Ready") for each in simulation.server.log[MODEL_SERVING][logged:]} == {"True"}
-    assert simulation.reconciler.tracked[KEY].gauges.wanted == {"b": 3}
+    assert simulation.reconciler.tracked[KEY].gauges.wanted == {"b": groups}
 
 
-def test_a_canary_that_loses_its_new_role_leaves_the_model_ready():
-    chain = [plugin("progressive-rollout", pauseSeconds=600)]
-    simulation = running(serving(role("a"), replicas=3, plugins=chain))
-    simulation.server.apply(serving(role("a"), role("b"), replicas=3, plugins=chain))
-    simulation.run_for(60)
+@pytest.mark.parametrize("name", ["a", "b"], ids=["same-role", "renamed"])
+def test_ready_goes_when_the_updated_groups_fail_in_mid_rollout(name):
+    simulation = running(serving(role("a"), replicas=6))
+    simulation.server.apply(serving(role(name, pod=template("v2")), replicas=6))
+    next(True for _ in each_state(simulation) if list(images(simulation).values()).count("v2") >= 4)
+    assert condition(simulation, "Ready")["status"] == "True"
 
-    [canary] = [name for name in simulation.server.pods if "-b-" in name]
-    simulation.server.report(canary, "unready")
+    for group in (4, 5):
+        simulation.server.report(f"llm-{group}-{name}-0-0", "unready")
     simulation.quiesce()
 
-    assert condition(simulation, "Ready")["status"] == "True"
+    assert condition(simulation, "Ready")["status"] == "False"

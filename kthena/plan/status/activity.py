@@ -77,9 +77,9 @@ def _working(findings: Findings, state: Progress) -> str:
         return "RollingOut"
     if any(state.desired.values()) and not any(state.reached.values()):
         return "Starting"
-    if any(state.available[role] < count for role, count in state.reached.items()):
+    if any(state.covered[role] < count for role, count in state.reached.items()):
         return "Recovering"
-    if any(state.available[role] < count for role, count in state.desired.items()):
+    if any(state.covered[role] < count for role, count in state.desired.items()):
         return "ScalingUp"
     replicas = (each for group in groups.units if group.surplus for each in group.replicas)
     if groups.abandoned or any(each.record.abandoned for each in replicas):

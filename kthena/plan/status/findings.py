@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from math import ceil
 
 from kthena.plan.actions import Effects, Hold
 from kthena.plan.context import PlanContext
@@ -14,7 +15,6 @@ from kthena.plan.status.conditions import by_type, with_grace
 from kthena.plan.status.deadline import Deadline
 from kthena.plan.units import Fleet, Group
 from kthena.plugins.results import Condition
-from kthena.state.record import Teardown
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,8 +25,13 @@ class Progress:
     available: Counter[str]
     """Replicas by role, over all groups."""
     desired: Mapping[str, int]
+    """By the spec."""
+    wanted: Mapping[str, int]
+    """The same, but a group on an older revision has that revision's roles, maybe for good."""
+    covered: Counter[str]
+    """Those available, plus a group's share for each sound group whose revision does without the role."""
     reached: dict[str, int]
-    """The most replicas of each role, up to those desired, that have been available at once."""
+    """The most replicas of each role, up to those desired, that have been covered at once."""
     has_work: bool
     rolling: bool
     """From when a rollout has work until every group is available again."""
@@ -38,45 +43,33 @@ def progress(ctx: PlanContext, strategy: Strategy, groups: Fleet[Group], *, is_w
     unsettled = len(groups.units) < groups.budget.desired or not all(group.available for group in groups.units)
     has_work = strategy.has_work(groups)
     rolling = has_work or is_waiting or (ctx.record.rolling and unsettled)
-    reached = ctx.record.reached
-    if ctx.valid:
-        totals = {role.name: ctx.total(role, groups.budget.desired) for role in ctx.spec.template.roles}
-        desired = _desired(groups, totals)
-        # The model does not yet depend on a role that a rollout has brought to only some groups.
-        arriving = {role for role, total in totals.items() if rolling and desired[role] < total}
-        reached = _reached(reached, desired, available, arriving)
-    else:
-        desired = Counter()
+    if not ctx.valid:
+        own = Counter[str]()
         for role, replicas in (pair for group in groups.regular for pair in group.roles.items()):
-            desired[role] += replicas.budget.desired
-        desired = +desired
-    return Progress(groups, available, desired, reached, has_work, rolling)
+            own[role] += replicas.budget.desired
+        return Progress(groups, available, +own, +own, available, ctx.record.reached, has_work, rolling)
+    count, before = max(1, groups.budget.desired), ctx.record.reached
+    desired = {role.name: ctx.total(role, groups.budget.desired) for role in ctx.spec.template.roles}
+    behind = [each for each in groups.staying if each.outdated and each.roles.keys() != desired.keys()]
+    wanted, covered, reached = _dropped_roles(behind, desired), available.copy(), {}
+    for role, total in desired.items():
+        without = [each for each in behind if role not in each.roles]
+        # A role that the spec has dropped has no condition of its own, so here it must be whole.
+        sound = sum(each.available or (each.can_serve and each.roles.keys() <= desired.keys()) for each in without)
+        wanted[role] = max(0, total - ceil(total * len(without) / count))
+        covered[role] += ceil(total * sound / count)
+        # A role that is new to a running model starts with the groups that have been doing without it.
+        started = sum(any(each.pods) for each in without) if role not in before and any(before.values()) else 0
+        had = before.get(role, ceil(total * started / count))
+        reached[role] = total if covered[role] >= total else min(total, had)
+    return Progress(groups, available, desired, wanted, covered, reached, has_work, rolling)
 
 
-def _desired(groups: Fleet[Group], totals: Mapping[str, int]) -> dict[str, int]:
-    """The spec's totals, but a group on an older revision has that revision's roles, maybe for good."""
-    count, desired = groups.budget.desired, {}
-    differing = (each for each in groups.units if each.outdated and each.roles.keys() != totals.keys())
-    behind = [each for each in differing if not each.surge and each.teardown in (None, Teardown.REBUILD)]
-    for role, total in totals.items():
-        having = max(0, count - sum(role not in each.roles for each in behind))
-        desired[role] = count and total * having // count
-    for role, replicas in (pair for each in behind for pair in each.roles.items()):
-        if role not in totals and replicas.budget.desired:
-            desired[role] = desired.get(role, 0) + replicas.budget.desired
-    return desired
-
-
-def _reached(
-    before: Mapping[str, int], desired: Mapping[str, int], available: Counter[str], arriving: Collection[str]
-) -> dict[str, int]:
-    # When a dropped role's last group goes, the model rests on what the other roles have now.
-    has_lost_role = any(count for role, count in before.items() if role not in desired)
-    reached = {}
-    for role, count in desired.items():
-        counts_now = has_lost_role or (available[role] >= count and role not in arriving)
-        reached[role] = min(count, max(before.get(role, 0), available[role] if counts_now else 0))
-    return reached
+def _dropped_roles(behind: Sequence[Group], kept: Collection[str]) -> Counter[str]:
+    wanted = Counter[str]()
+    for role, replicas in (pair for group in behind for pair in group.roles.items()):
+        wanted[role] += 0 if role in kept else replicas.budget.desired
+    return +wanted
 
 
 def plugin_conditions(ctx: PlanContext, groups: Fleet[Group], course: Course, effects: Effects) -> Sequence[Condition]:

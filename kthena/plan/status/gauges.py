@@ -31,8 +31,8 @@ def gauges(state: Progress, rollout: str) -> Gauges:
     counts = Counter(map(_state, groups))
     return Gauges(
         groups={name: counts[name] for name in _STATES},
-        wanted=dict(state.desired),
-        serving={role: state.available[role] - out[role] for role in {**state.desired, **state.available}},
+        wanted=dict(state.wanted),
+        serving={role: state.available[role] - out[role] for role in {**state.wanted, **state.available}},
         idle_devices=dict(held_devices(pod for _, each in idle for pod in each.pods.values())),
         rollout=rollout,
     )

@@ -32,16 +32,16 @@ def readiness(
 def _role_condition(
     findings: Findings, state: Progress, role: str, troubles: Sequence[Trouble], causes: Sequence[Cause]
 ) -> Condition:
-    name, available = role_condition_type(role), state.available[role]
+    name = role_condition_type(role)
     if findings.ctx.stopped:
         return Condition(name, False, *_STOPPED, "WorkloadsReady")
-    if available >= _needed(findings, state, role):
+    if state.covered[role] >= _needed(findings, state, role):
         return Condition(name, True, parent="WorkloadsReady")
-    own = (each.trouble for each in causes if each.role == role)
+    own = (each.trouble for each in causes if each.role == role or each.role not in state.desired)
     holds = (each for each in findings.holds if each.role == role and each.condition == "RolesStarted")
     waits = (Trouble(each.reason, each.message) for each in holds)
     cause = next(own, None) or next(iter(troubles), None) or next(waits, None)
-    message = f"{available} of {state.desired[role]} {role} replicas are available"
+    message = f"{state.available[role]} of {state.desired[role]} {role} replicas are available"
     if cause is None:
         return Condition(name, False, "Progressing", message, "WorkloadsReady")
     return Condition(name, False, cause.reason, f"{message}: {cause.message}", "WorkloadsReady")
