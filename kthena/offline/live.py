@@ -13,11 +13,10 @@ from kthena.manifests.apply import applied
 from kthena.offline.diff import Impact, play
 from kthena.offline.forecast import Forecast
 from kthena.offline.render import require_reconciled
-from kthena.plan.sync.stuck import SLACK_SECONDS
 from kthena.plugins.cluster import ANY_SCHEMA, Read, Source, StaticSource
 from kthena.plugins.registry import Registry
 from kthena.state.devices import held_devices
-from kthena.state.pods import PodView
+from kthena.state.pods import DELETION_SLACK_SECONDS, PodView
 
 
 @dataclass(frozen=True)
@@ -98,6 +97,6 @@ def _unready(pods: Sequence[PodView]) -> Iterator[str]:
 
 
 def _stuck(pods: Sequence[PodView], now: float) -> Iterator[str]:
-    if stuck := sorted(pod.name for pod in pods if pod.deadline is not None and pod.deadline + SLACK_SECONDS < now):
+    if stuck := sorted(pod.name for pod in pods if pod.deadline and pod.deadline + DELETION_SLACK_SECONDS < now):
         which = f"{stuck[0]} is" if len(stuck) == 1 else f"{len(stuck)} pods, such as {stuck[0]}, are"
         yield f"{which} stuck terminating, which can hold a rollout up; this takes every pod to go in the end"

@@ -16,6 +16,8 @@ from kthena.state.in_place import ImageUpdate
 
 # The kubelet can report that a container is down a moment after it has started it again.
 RESTART_REPORT_SECONDS = 5
+# A kubelet kills at the deadline, and needs a moment more to clean up and say so.
+DELETION_SLACK_SECONDS = 5
 _PULLING = frozenset({"ContainerCreating", "PodInitializing", "ErrImagePull", "ImagePullBackOff"})
 _STARTING = frozenset({"ContainerCreating", "PodInitializing"})
 _NO_HOOKS: frozenset[str] = frozenset()

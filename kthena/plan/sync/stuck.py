@@ -3,14 +3,11 @@
 from kthena.k8s.kinds import POD, Kind
 from kthena.plan.actions import Effects
 from kthena.state.objects import ObjectView
-from kthena.state.pods import PodView, Trouble
-
-# A kubelet kills at the deadline, and needs a moment more to clean up and say so.
-SLACK_SECONDS = 5
+from kthena.state.pods import DELETION_SLACK_SECONDS, PodView, Trouble
 
 
 def report_if_stuck(kind: Kind, view: PodView | ObjectView, effects: Effects) -> None:
-    if view.deadline is None or effects.waits_until(view.deadline + SLACK_SECONDS):
+    if view.deadline is None or effects.waits_until(view.deadline + DELETION_SLACK_SECONDS):
         return
     body = view.body
     finalizers = body["metadata"].get("finalizers")
