@@ -11,7 +11,6 @@ from kthena.plan.parking import GROUPS, parked_at, parked_replica
 from kthena.plan.units import Fleet, Group, Replica, U
 from kthena.plugins.instance import HookError
 from kthena.render.blueprint import Blueprint
-from kthena.state.objects import ObjectView
 
 
 def scale_groups(ctx: PlanContext, groups: Fleet[Group], current: str, effects: Effects) -> Proposal[Group]:
@@ -119,19 +118,14 @@ def groups_with_state(ctx: PlanContext, groups: Fleet[Group]) -> Iterator[int]:
     """The free ordinals that retained companions wait at. None under a partition, which goes by the lowest ordinals."""
     if not (groups.budget.partition or _partitions_roles(ctx)):
         free = ctx.holdings.groups.keys() - {group.ordinal for group in groups.with_abandoned}
-        yield from sorted(ordinal for ordinal in free if any(retained_in(ctx, ordinal)))
+        yield from sorted(ordinal for ordinal in free if any(ctx.holdings.retained(ordinal)))
 
 
 def _replicas_with_state(ctx: PlanContext, group: Group, role: str) -> Iterator[int]:
     if not group.roles[role].budget.partition:
-        ids = ((each.role_id or "").rpartition("-") for each in retained_in(ctx, group.ordinal))
+        ids = ((each.role_id or "").rpartition("-") for each in ctx.holdings.retained(group.ordinal))
         found = {int(ordinal) for name, _, ordinal in ids if name == role and ordinal.isdecimal()}
         yield from sorted(found - {replica.ordinal for replica in group.roles[role].with_abandoned})
-
-
-def retained_in(ctx: PlanContext, group: int) -> Iterator[ObjectView]:
-    companions = members.companions.values() if (members := ctx.holdings.groups.get(group)) else ()
-    return (each for each in companions if each.retained_until is not None and not each.terminating)
 
 
 def _grow(fleet: Fleet[U], with_state: Iterable[int], *, is_parked: bool) -> tuple[list[int], list[U]]:

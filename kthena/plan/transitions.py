@@ -8,7 +8,6 @@ from kthena.plan.actions import Action, Decision, Effects
 from kthena.plan.context import PlanContext
 from kthena.plan.health import assess_group
 from kthena.plan.lifecycle import Phase, R, Trigger, after, next_phase
-from kthena.plan.scaling import retained_in
 from kthena.plan.units import Fleet, Group, Replica
 from kthena.revisions.equality import Comparison
 from kthena.state.observed_units import ObservedGroup, ReplicaId
@@ -169,7 +168,7 @@ def group_successor(ctx: PlanContext, group: Group, *, protected: bool) -> Group
 
 def _on_their_state(ctx: PlanContext, group: Group) -> Iterator[tuple[int, ReplicaRecord]]:
     """The replicas that keep their ordinals through an update, as a lower one may hold another's old claims."""
-    has_state = {each.role_id for each in retained_in(ctx, group.ordinal)}
+    has_state = {each.role_id for each in ctx.holdings.retained(group.ordinal)}
     for role, fleet in sorted(group.roles.items()):
         wanted = fleet.regular[: fleet.budget.desired] if ctx.spec.role(role) else ()
         kept = (each for each in wanted if names.role_id(*each.id) in has_state)

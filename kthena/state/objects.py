@@ -1,6 +1,7 @@
 """The objects that a ModelServing owns, each as a few facts and its packed JSON."""
 
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -115,6 +116,11 @@ class Holdings:
             del self.objects[kind][view.name], members.companions[kind, view.name]
         if view.group is not None and not (members.pods or members.companions):
             del self.groups[view.group]
+
+    def retained(self, group: int) -> Iterator[ObjectView]:
+        """The group's companions that outlive their unit."""
+        companions = members.companions.values() if (members := self.groups.get(group)) else ()
+        return (each for each in companions if each.retained_until is not None and not each.terminating)
 
     def _members(self, view: PodView | ObjectView) -> Members:
         if view.group is not None and view.group not in self.groups:
