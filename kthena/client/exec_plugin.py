@@ -77,10 +77,18 @@ async def _output(plugin: Exec, env: dict[str, str], *, interactive: bool) -> by
     # A session of its own can be killed whole, but could not prompt on the terminal or get its Ctrl-C.
     detached = os.name == "posix" and not (interactive or _has_terminal())
     stdin, seconds = (None, _INTERACTIVE_TIMEOUT_SECONDS) if interactive else (subprocess.DEVNULL, _TIMEOUT_SECONDS)
-    try:
-        process = await asyncio.create_subprocess_exec(
+    starting = asyncio.create_task(
+        asyncio.create_subprocess_exec(
             program, *plugin.args, stdin=stdin, stdout=subprocess.PIPE, env=env, start_new_session=detached
         )
+    )
+    try:
+        # If its start were cancelled, asyncio would kill the process alone and leave its children.
+        process = await asyncio.shield(starting)
+    except asyncio.CancelledError:
+        with suppress(OSError, ValueError):
+            await _kill(await starting, detached=detached)
+        raise
     except (OSError, ValueError) as error:
         raise _PluginError(f"could not be started: {error}") from None
     try:

@@ -169,3 +169,19 @@ def test_so_does_a_cancelled_command(files):
 
     asyncio.run(interrupt())
     wait_until_killed(files)
+
+
+@pytest.mark.parametrize("turns", range(2, 7))
+def test_so_does_one_that_is_cancelled_while_the_plugin_starts(files, turns):
+    async def interrupt():
+        running = asyncio.create_task(exec_plugin.output_of("sh", ["-c", HANG]))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        # asyncio takes several turns of the loop to hand over a process. This holds the loop between two of them.
+        wait_for((files.folder / "pids").exists, "the plugin to start", 30, 0.01)
+        running.cancel()
+        await asyncio.wait([running], timeout=30)
+        assert running.cancelled()
+
+    asyncio.run(interrupt())
+    wait_until_killed(files)
