@@ -100,6 +100,7 @@ def on_a_terminal(command, **options):
     return shown.decode(), process.returncode
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_the_sandbox_leaves_nothing_behind_after_ctrl_c_or_sigterm(tmp_path):
     folders = {signal.SIGINT: tmp_path / "interrupted", signal.SIGTERM: tmp_path / "terminated"}

@@ -182,6 +182,7 @@ def limited(image="app:v1", **fields):
     return leader_worker_set(template(image, resources={"limits": {"cpu": "0.5"}}), **fields)
 
 
+@pytest.mark.slow
 def test_what_upstreams_translator_made_keeps_its_pods_until_the_template_changes(site):
     site.box.start_controller(*FLAGS)
     if FOLDER:

@@ -119,6 +119,7 @@ def test_invariants_for_every_size_ratio_start_and_goal(grows_first):
         assert [shares.get(position, 0) > 0 for position in range(3)] == [count > 0 for count in counts]
 
 
+@pytest.mark.slow
 def test_the_planner_keeps_the_bounds_at_every_size():
     bench = Bench(staged("0", 0))
     for size in range(1, 41):

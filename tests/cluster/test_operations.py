@@ -33,7 +33,7 @@ from tests.support.specs import plugin, role, serving, template
 HOME = install.DEFAULT_NAMESPACE
 ROLE = Kind("rbac.authorization.k8s.io/v1", "Role", "roles")
 WEBHOOK_HOST = f"{install.WEBHOOK_NAME}.{HOME}.svc"
-pytestmark = pytest.mark.usefixtures("no_shared_controller")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_shared_controller")]
 
 
 @pytest.fixture

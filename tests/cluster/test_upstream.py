@@ -18,6 +18,7 @@ from tests.support.site import POD_GROUP, SERVICE, Site, kthena
 from tests.support.specs import BY_ROLE, plugin, role, rolling, serving, template
 
 HASHES = (Label.REVISION, Label.ROLE_TEMPLATE_HASH)
+pytestmark = pytest.mark.slow
 
 
 def recorded():

@@ -322,10 +322,8 @@ def machine(mode, without=(), offered=EXTRAS):
     )
 
 
-@pytest.mark.parametrize(
-    "mode",
-    ["groups", *(pytest.param(each, marks=pytest.mark.slow) for each in ("roles", "availability", "resourceUtil"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["groups", "roles", "availability", "resourceUtil"])
 def test_invariants_hold_under_faults_and_it_converges_and_plans_as_from_scratch(mode, monkeypatch):
     hits = []
 
