@@ -7,7 +7,7 @@ from kthena.offline.simulator import Simulator
 from kthena.plugins.registry import Registry
 from tests.simulation.cluster import KEY, Simulation
 from tests.simulation.scenarios import condition, each_state, images, running
-from tests.support.specs import plugin, role, rolling, serving, template
+from tests.support.specs import BY_ROLE, plugin, role, rolling, serving, template
 
 W, R = "WorkloadsReady", "RouterReady"
 
@@ -137,3 +137,48 @@ def test_ready_goes_when_the_updated_groups_fail_in_mid_rollout(name):
     simulation.quiesce()
 
     assert condition(simulation, "Ready")["status"] == "False"
+
+
+@pytest.mark.parametrize(
+    ("kept", "spec"),
+    [(role("a"), {"rolloutStrategy": rolling(partition=3)}), (role("a", pod=template("bad")), STAGED)],
+    ids=["partitioned", "rolled-back"],
+)
+def test_groups_that_stay_behind_still_need_a_role_that_the_spec_has_dropped(kept, spec):
+    simulation = running(serving(role("a"), role("b"), replicas=3))
+    simulation.server.apply(serving(kept, replicas=3, **spec))
+    simulation.run_for(4000)
+    assert condition(simulation, "Ready")["status"] == "True"
+
+    simulation.server.report("llm-1-b-0-0", "unready")
+    simulation.quiesce()
+
+    ready = condition(simulation, "Ready")
+    assert ready["status"] == "False" and "an older revision lack replicas of b" in ready["message"]
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [{}, {"rolloutStrategy": rolling(maxSurge=1, maxUnavailable=0)}, STAGED, {"rolloutStrategy": BY_ROLE}],
+    ids=["rolling", "surge", "staged", "by-role"],
+)
+@pytest.mark.parametrize("chain", [[], [plugin("routed")]], ids=["plain", "routed"])
+def test_ready_holds_while_a_rollout_drops_a_role(spec, chain):
+    spec = spec | {"plugins": [*spec.get("plugins", ()), *chain]}
+    simulation = running(serving(role("a"), role("b", replicas=2), replicas=3, **spec))
+    logged = len(simulation.server.log[MODEL_SERVING])
+    simulation.server.apply(serving(role("a"), replicas=3, **spec))
+    simulation.settle()
+
+    assert {shown(each["object"], "Ready") for each in simulation.server.log[MODEL_SERVING][logged:]} == {"True"}
+
+
+@pytest.mark.parametrize("partition", [0, 2])
+def test_ready_holds_while_one_role_is_renamed_and_another_grows(partition):
+    spec = {"replicas": 3, "rolloutStrategy": rolling(partition=partition)}
+    simulation = running(serving(role("router"), role("engine"), **spec))
+    logged = len(simulation.server.log[MODEL_SERVING])
+    simulation.server.apply(serving(role("front"), role("engine", replicas=2), **spec))
+    simulation.settle()
+
+    assert {shown(each["object"], "Ready") for each in simulation.server.log[MODEL_SERVING][logged:]} == {"True"}

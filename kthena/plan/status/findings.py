@@ -29,12 +29,14 @@ class Progress:
     wanted: Mapping[str, int]
     """The same, but a group on an older revision has that revision's roles, maybe for good."""
     covered: Counter[str]
-    """Those available, plus a group's share for each sound group whose revision does without the role."""
+    """Those available, corrected for the groups whose revision has other roles than the spec."""
     reached: dict[str, int]
     """The most replicas of each role, up to those desired, that have been covered at once."""
     has_work: bool
     rolling: bool
     """From when a rollout has work until every group is available again."""
+    lacking: Sequence[str] = ()
+    """The roles that the spec has dropped, and of which a group on an older revision lacks a replica."""
 
 
 def progress(ctx: PlanContext, strategy: Strategy, groups: Fleet[Group], *, is_waiting: bool) -> Progress:
@@ -51,18 +53,26 @@ def progress(ctx: PlanContext, strategy: Strategy, groups: Fleet[Group], *, is_w
     count, before = max(1, groups.budget.desired), ctx.record.reached
     desired = {role.name: ctx.total(role, groups.budget.desired) for role in ctx.spec.template.roles}
     behind = [each for each in groups.staying if each.outdated and each.roles.keys() != desired.keys()]
-    wanted, covered, reached = _dropped_roles(behind, desired), available.copy(), {}
+    # A role that the spec has dropped has no condition of its own, so a group that lacks it counts for no role.
+    short = {each.ordinal: roles for each in behind if (roles := _short_roles(each, desired))}
+    covered = available - Counter(role for each in behind if each.ordinal in short for role in each.available_roles)
+    wanted, reached = _dropped_roles(behind, desired), {}
     for role, total in desired.items():
         without = [each for each in behind if role not in each.roles]
-        # A role that the spec has dropped has no condition of its own, so here it must be whole.
-        sound = sum(each.available or (each.can_serve and each.roles.keys() <= desired.keys()) for each in without)
+        sound = sum(each.can_serve and each.ordinal not in short for each in without)
         wanted[role] = max(0, total - ceil(total * len(without) / count))
         covered[role] += ceil(total * sound / count)
         # A role that is new to a running model starts with the groups that have been doing without it.
         started = sum(any(each.pods) for each in without) if role not in before and any(before.values()) else 0
         had = before.get(role, ceil(total * started / count))
         reached[role] = total if covered[role] >= total else min(total, had)
-    return Progress(groups, available, desired, wanted, covered, reached, has_work, rolling)
+    lacking = sorted(set(chain.from_iterable(short.values())))
+    return Progress(groups, available, desired, wanted, covered, reached, has_work, rolling, lacking)
+
+
+def _short_roles(group: Group, kept: Collection[str]) -> list[str]:
+    dropped = ((role, replicas) for role, replicas in group.roles.items() if role not in kept)
+    return [role for role, replicas in dropped if group.available_roles.count(role) < replicas.budget.desired]
 
 
 def _dropped_roles(behind: Sequence[Group], kept: Collection[str]) -> Counter[str]:

@@ -42,6 +42,8 @@ def _role_condition(
     waits = (Trouble(each.reason, each.message) for each in holds)
     cause = next(own, None) or next(iter(troubles), None) or next(waits, None)
     message = f"{state.available[role]} of {state.desired[role]} {role} replicas are available"
+    if state.lacking:
+        message += f", and groups on an older revision lack replicas of {', '.join(state.lacking)}"
     if cause is None:
         return Condition(name, False, "Progressing", message, "WorkloadsReady")
     return Condition(name, False, cause.reason, f"{message}: {cause.message}", "WorkloadsReady")
