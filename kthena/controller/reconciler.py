@@ -244,9 +244,9 @@ class Reconciler:
             await executor.together(step)
         tracked.failed = tuple(executor.failed)
         # A rebuild of which no pod could be deleted is decided again in the next pass.
-        stops = [write.key for write in made.writes if write.stops_pod] if effects.rebuilds else []
-        if not (stops and executor.failed.issuperset(stops)):
-            tracked.rebuilds.update(effects.rebuilds)
+        for cause, pods in effects.rebuilds:
+            if not (pods and all((POD, name) in executor.failed for name in pods)):
+                tracked.rebuilds[cause] += 1
         for event in effects.events:
             tracked.notifier.emit(serving, event, busy=self.is_crowded(key))
 

@@ -106,6 +106,12 @@ class Hold(NamedTuple):
     """Like a partition's hold, it is not expected to end by itself, so nothing is waiting for that."""
 
 
+class Rebuild(NamedTuple):
+    cause: str
+    pods: Sequence[str]
+    """The names of those that it has to delete."""
+
+
 class Failure(NamedTuple):
     """A pod that is failing, or has just been found lost. The fields are those of `PastFailure`."""
 
@@ -160,8 +166,8 @@ class Effects:
     evidence: list[Event] = field(default_factory=list)
     """To be recorded before the pods that they describe are deleted."""
     events: list[Event] = field(default_factory=list)
-    rebuilds: list[str] = field(default_factory=list)
-    """The cause of each rebuild that begins."""
+    rebuilds: list[Rebuild] = field(default_factory=list)
+    """Those that begin."""
     failures: list[Failure] = field(default_factory=list)
     failed_on: list[FailedOn] = field(default_factory=list)
 

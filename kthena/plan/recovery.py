@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import ceil, floor
 
 from kthena.api import names
-from kthena.plan.actions import Action, Decision, Effects, Failure
+from kthena.plan.actions import Action, Decision, Effects, Failure, Rebuild
 from kthena.plan.context import PlanContext
 from kthena.plan.health import assess_group
 from kthena.plan.transitions import apply_to_group
@@ -55,7 +55,7 @@ def recover(ctx: PlanContext, group: Group, effects: Effects) -> Group:
             cause = f" ({late[0].cause.reason})" if late[0].cause else ""
             message = f"Rebuilding {ctx.unit_name(group.ordinal, unit)}: {why}{cause}"
             effects.events.append(Event("Warning", "UpdateTimedOut", message))
-            effects.rebuilds.append("UpdateTimedOut")
+            effects.rebuilds.append(_rebuild("UpdateTimedOut", replicas))
             now, trouble = ceil(ctx.now), Trouble("UpdateTimedOut", why + cause)
             effects.failures.append(Failure(now, late[0].name, late[0], trouble, _rebuilds(replicas), now))
             decisions.append(Decision(Action.REBUILD, group.ordinal, unit, why, planned=False))
@@ -63,10 +63,11 @@ def recover(ctx: PlanContext, group: Group, effects: Effects) -> Group:
             replica, record, pod = overdue
             blamed[replica] = record
             effects.evidence.append(Event("Warning", "PodFailed", f"Rebuilding {what}: {evidence(pod)}"))
-            effects.rebuilds.append(_cause(pod).reason)
             if policy == "None":
+                effects.rebuilds.append(Rebuild(_cause(pod).reason, [pod.name]))
                 effects.dead_pods.append(pod.name)
             else:
+                effects.rebuilds.append(_rebuild(_cause(pod).reason, replicas))
                 decisions.append(Decision(Action.REBUILD, group.ordinal, unit, f"pod {pod.name} failed", planned=False))
     if blamed:
         group = assess_group(ctx, group.observed.with_replicas(blamed))
@@ -142,10 +143,14 @@ def _report_loss(ctx: PlanContext, group: Group, replicas: Sequence[Replica], wh
     if lost := next(iter([*missing, *going]), None):
         cause, now = Trouble("PodLost", f"pod {lost} was deleted"), ceil(ctx.now)
         effects.presumed_lost += missing
-        effects.rebuilds.append(cause.reason)
+        effects.rebuilds.append(_rebuild(cause.reason, replicas))
         effects.failures.append(Failure(now, lost, going.get(lost), cause, _rebuilds(replicas), now))
         effects.events.append(Event("Warning", cause.reason, f"Rebuilding {what}: {cause.message}"))
     return bool(lost)
+
+
+def _rebuild(cause: str, replicas: Sequence[Replica]) -> Rebuild:
+    return Rebuild(cause, [pod.name for each in replicas for pod in each.pods.values() if not pod.terminating])
 
 
 def _rebuilds(replicas: Sequence[Replica]) -> int:

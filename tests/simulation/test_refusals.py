@@ -170,6 +170,25 @@ def test_a_rebuild_is_counted_once_however_often_its_deletion_is_refused(monkeyp
     assert simulation.reconciler.tracked[KEY].rebuilds == {"Evicted": 1}
 
 
+def test_so_is_each_of_two_when_only_one_deletion_is_refused(monkeypatch):
+    simulation, delete = running(serving(replicas=2)), cluster.FaultyClient.delete
+
+    async def refusing(self, kind, namespace, name, *more, **options):
+        if (kind, name) == (POD, "llm-0-server-0-0"):
+            raise ApiError(403, "denied")
+        return await delete(self, kind, namespace, name, *more, **options)
+
+    monkeypatch.setattr(cluster.FaultyClient, "delete", refusing)
+    for group in (0, 1):
+        simulation.server.report(f"llm-{group}-server-0-0", "evicted")
+    passes(simulation, 5)
+
+    monkeypatch.undo()
+    simulation.settle()
+
+    assert simulation.reconciler.tracked[KEY].rebuilds == {"Evicted": 2}
+
+
 def test_orphans_are_not_given_to_an_owner_that_only_the_cache_still_has():
     simulation = running(serving())
     pod = simulation.server.pods["llm-0-server-0-0"]
