@@ -181,7 +181,7 @@ class ModelRoute(SplitsRoles):
         return backend_name(ctx, None, f"-route-{digest(self.model_name or ctx.model_serving.name)[:8]}")
 
     def _route(self, ctx: ServingContext) -> Object:
-        counts = serving_groups(ctx)
+        counts = {each: count for each, count in serving_groups(ctx).items() if _selectors(ctx).can_select(each)}
         # A rule needs a target. The shared one also reaches the pods that are left of a group that lacks a role.
         shares: dict[str | None, int] = {None: 100}
         if counts and all(
@@ -200,7 +200,7 @@ class ModelRoute(SplitsRoles):
 
 
 def _selectors(ctx: ServingContext) -> Selectors:
-    return Selectors(ctx, [MODEL_SERVER], _server_name)
+    return Selectors(ctx, "model-route", [MODEL_SERVER], _server_name)
 
 
 def _routed_names(ctx: Context) -> set[str]:

@@ -21,10 +21,11 @@ _RECOVERED_SECONDS = 15
 def serving_context(ctx: PlanContext, groups: Fleet[Group], cluster: Cluster | None = None) -> ServingContext:
     protected, base = groups.protected, ctx.live.context(cluster or ctx.cache.cluster())
     states = tuple(each.state(ctx.serving.name, protected=each.ordinal in protected) for each in groups.units)
+    labels = dict.fromkeys(state.revision for state in states)
+    blueprints = {label: each for label in labels if (each := ctx.revisions.blueprint(label))}
     revisions = {
-        label: replace(base, model_serving=blueprint.serving, plugins=blueprint.chain.plugins)
-        for label in dict.fromkeys(state.revision for state in states)
-        if (blueprint := ctx.revisions.blueprint(label))
+        label: replace(base, model_serving=each.serving, plugins=each.chain.plugins)
+        for label, each in blueprints.items()
     }
     return ServingContext(
         **vars(base),
@@ -34,6 +35,7 @@ def serving_context(ctx: PlanContext, groups: Fleet[Group], cluster: Cluster | N
         steered=bool(ctx.live.chain.implementing("steer_rollout")),
         stopped=ctx.stopped,
         roles=_RoleStates(ctx, groups),
+        stored_plugins={label: each.data.plugins for label, each in blueprints.items()},
     )
 
 

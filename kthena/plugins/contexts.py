@@ -1,11 +1,11 @@
 """What hooks are told. Each context has everything that the one above it has."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from kthena.api.models import ModelServing, PluginScope, Role
+from kthena.api.models import ModelServing, PluginEntry, PluginScope, Role
 from kthena.plugins.base import Plugin
 from kthena.plugins.cluster import Cluster
 from kthena.plugins.roles import RoleState
@@ -97,6 +97,8 @@ class ServingContext(Context):
     """The ModelServing has the stop annotation."""
     roles: Mapping[str, RoleState] = field(default_factory=dict)
     """For each role in the spec."""
+    stored_plugins: Mapping[str, Sequence[PluginEntry]] = field(default_factory=dict)
+    """For each of `revisions`, the expanded `spec.plugins` as it was when that revision was made."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -290,7 +290,7 @@ def _by_revision(ctx: ServingContext) -> bool:
 
 
 def _selectors(ctx: ServingContext) -> Selectors:
-    return Selectors(ctx, served_kinds(ctx), pool_name)
+    return Selectors(ctx, "endpoint-picker", served_kinds(ctx), pool_name)
 
 
 def _rename_warnings(ctx: Context) -> Iterator[Problem]:

@@ -62,7 +62,7 @@ def service_name(ctx: Context, revision: str | None) -> str:
 
 
 def selectors(ctx: ServingContext) -> Selectors:
-    return Selectors(ctx, [SERVICE], service_name)
+    return Selectors(ctx, "gateway-route", [SERVICE], service_name)
 
 
 def weighs_services(ctx: ServingContext) -> bool:

@@ -31,6 +31,7 @@ class Selectors:
     """
 
     ctx: ServingContext
+    plugin: str
     kinds: Sequence[Kind]
     name: Callable[[Context, str | None], str]
 
@@ -75,7 +76,12 @@ class Selectors:
         if by_role and role in ctx.roles and ctx.roles[role].updated:
             return role
         former = self._former_role(revision, role)
-        return self._likely_role(revision, role) if former == role and not by_role else former
+        return self._stored_role(revision, role) if former == role and not by_role else former
+
+    def can_select(self, revision: str | None) -> bool:
+        """Not if the revision lacks the routed role, and no other is known to have been routed for it."""
+        role = self.role(revision)
+        return role is None or at_revision(self.ctx, revision).model_serving.spec.role(role) is not None
 
     def roles_differ(self) -> bool:
         """Then no one selector reaches all the pods that should get requests."""
@@ -88,11 +94,10 @@ class Selectors:
         noted = dict(each.partition("=")[::2] for each in (annotation(backend, _ROLES) or "").split())
         return noted.get(revision or "", selector_of(backend).get(Label.ROLE)) or None
 
-    def _likely_role(self, revision: str | None, otherwise: str) -> str:
-        """A stop deletes the backends that remember it. Then it is the one role that was dropped, or the only one."""
-        own = [each.name for each in at_revision(self.ctx, revision).model_serving.spec.template.roles]
-        likely = [each for each in own if not self.ctx.model_serving.spec.role(each)] or own
-        return likely[0] if len(likely) == 1 else otherwise
+    def _stored_role(self, revision: str | None, otherwise: str) -> str | None:
+        """The one that was routed when the revision was made. It stands in once a stop has deleted the backends."""
+        entries = (each for each in self.ctx.stored_plugins.get(revision or "", ()) if each.name == self.plugin)
+        return next((scoped_role(each.scope or PluginScope()) for each in entries), otherwise)
 
     def _get(self, name: str) -> Object | None:
         return next(filter(None, (self.ctx.cluster.get(kind, name) for kind in self.kinds)), None)

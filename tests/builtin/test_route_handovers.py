@@ -218,6 +218,30 @@ def test_each_revision_gets_requests_at_its_own_role_while_a_rename_is_held(rout
         assert set(reached(bench)) <= set(found_by(bench, "llm-model-server-entries"))
 
 
+def routed_at(front, roles, router, **spec):
+    return serving(*map(role, roles), replicas=3, plugins=[router | {"scope": {"roles": [front]}}], **spec)
+
+
+@pytest.mark.parametrize("router", [route(), MODEL], ids=["gateway-route", "model-route"])
+@pytest.mark.parametrize("roles", [["front", "engine"], ["front", "cache", "engine"]], ids=["swapped", "added"])
+@pytest.mark.parametrize("stops", [["false", "true", "false"], ["true", "false"]], ids=["edited-first", "at-once"])
+def test_after_a_stop_held_groups_get_requests_at_the_role_that_was_routed(router, roles, stops):
+    bench = running(routed_at("engine", ["cache", "engine"], router))
+
+    for stop in stops:
+        bench.up(routed_at("front", roles, router, rolloutStrategy=rolling(partition=2), annotations={STOP: stop}))
+
+    assert reached(bench) == ["llm-0-engine-0-0", "llm-1-engine-0-0", "llm-2-front-0-0"]
+
+
+def test_a_revision_with_no_role_that_was_ever_routed_gets_no_weight():
+    bench = Bench().up(serving(role("cache"), role("engine"), replicas=3))
+
+    bench.up(routed_at("front", ["front", "engine"], MODEL, rolloutStrategy=rolling(partition=2)))
+
+    assert [found_by(bench, name) for name in routed(bench)] == [["llm-2-front-0-0"]]
+
+
 def test_a_shared_pool_warns_of_a_rename_and_returns_to_the_old_role_in_a_rollback():
     routers = [route(pools="shared"), picker()]
     bench = running(fronted("router", routers, hold(3)))
