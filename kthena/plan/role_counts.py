@@ -31,7 +31,9 @@ def find_totals(
 
     def ask(cluster: Cluster) -> tuple[dict[str, int], list[HookError]]:
         answers, errors = live.chain.role_replicas(known, live.context(cluster), partial(_bounded, live))
-        return _bounded(live, {**last, **answers}) if errors else answers, errors
+        # What runs is only a guess at the last answers, so it stands for no role outside the failing plugins' scopes.
+        kept = {role: n for role, n in last.items() if record.update or any(x.scope.covers(role) for x in errors)}
+        return _bounded(live, kept | answers) if errors else answers, list(errors.values())
 
     totals, errors = cache.value("totals", (live, last), ask, keep=lambda result: not result[1])
     effects.hook_failed(*errors)

@@ -232,7 +232,7 @@ class Chain:
 
     def role_replicas(
         self, totals: Mapping[str, int], ctx: Context, bounded: Callable[[Mapping[str, int]], dict[str, int]]
-    ) -> tuple[dict[str, int], list[HookError]]:
+    ) -> tuple[dict[str, int], dict[PluginInstance, HookError]]:
         """The answers by role. Each plugin sees the others', as `bounded` leaves them."""
         instances, check = self.implementing("role_replicas"), partial(checks.role_counts, roles=totals)
         answers, errors = dict[PluginInstance, dict[str, int]](), dict[PluginInstance, HookError]()
@@ -247,7 +247,7 @@ class Chain:
                 answers[instance] = instance.call("role_replicas", check, totals=others, ctx=ctx)
             except HookError as error:
                 errors[instance] = error
-        return merged(), list(errors.values())
+        return merged(), errors
 
     def pace_roles(self, ctx: ServingContext) -> Answers[Pace]:
         return self._collect("pace_roles", ctx, lambda _, result: checks.pace(result, ctx.roles))

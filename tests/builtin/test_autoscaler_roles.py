@@ -284,6 +284,24 @@ def test_with_the_record_lost_and_no_count_to_read_the_replicas_that_run_are_kep
     assert (counts(simulation), counts(simulation, "prefill")) == ([6], [1])
 
 
+def test_with_the_record_lost_a_role_that_no_failing_entry_counts_follows_the_spec():
+    chain = (of("decode"), of(None, metrics=[CPU]))
+    simulation = running(model(*chain))
+    ask(simulation, 6)
+    simulation.settle()
+    server = simulation.server
+
+    server.remove(CONFIG_MAP, names.record_name("llm"))
+    server.remove(POD, "llm-1-prefill-0-0")
+    server.unlistable = {ROLE_SCALE: State.FAILING}
+    simulation.restart()
+    simulation.run()
+    server.apply(model(*chain, groups=1))
+    simulation.run()
+
+    assert (counts(simulation), counts(simulation, "prefill")) == ([6], [1])
+
+
 def test_the_groups_selector_finds_one_pod_in_each_group_and_none_of_an_autoscaled_role():
     simulation = running(model(of("prefill"), of(None, metrics=[CPU]), decodes=2))
     simulation.server.report("llm-1-decode-0-0", "unready")
