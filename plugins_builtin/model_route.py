@@ -125,7 +125,7 @@ class ModelRoute(SplitsRoles):
         elif absent:
             yield not_ready(ROUTE_READY, "Progressing", f"{absent[0]} is being created")
         else:
-            yield ready(ROUTE_READY)
+            yield _selectors(ctx).lacking_role(ROUTE_READY) or ready(ROUTE_READY)
 
     def _backends(self, ctx: ServingContext) -> list[str | None]:
         # A group that rolls by role has pods of two revisions, so there is nothing to tell apart.

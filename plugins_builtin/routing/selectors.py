@@ -3,12 +3,14 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from kthena import Context, Kind, Label, PluginScope, ServingContext
-from plugins_builtin.routing.backends import at_revision, leading_revision, live_revisions
+from kthena import Condition, Context, Kind, Label, PluginScope, Role, ServingContext
+from plugins_builtin.routing.backends import at_revision, leading_revision, live_revisions, serving_groups
+from plugins_builtin.routing.conditions import not_ready
 from plugins_builtin.routing.objects import PREFIX, Object, annotate, annotation
 
 _PROMOTED_FROM = PREFIX + "promoted-from"
 _ROLES = PREFIX + "routed-roles"
+_ROUTERS = ("gateway-route", "endpoint-picker", "model-route")
 
 
 def scoped_role(scope: PluginScope) -> str | None:
@@ -20,6 +22,10 @@ def selector_of(backend: Object) -> Object:
     spec = backend.get("spec", {})
     found: Object = spec.get("selector") or spec.get("workloadSelector") or {}
     return found.get("matchLabels") or found
+
+
+def _images(role: Role) -> list[str | None]:
+    return [each.get("image") for each in role.entry_template.spec.get("containers", ())]
 
 
 @dataclass(frozen=True)
@@ -76,12 +82,19 @@ class Selectors:
         if by_role and role in ctx.roles and ctx.roles[role].updated:
             return role
         former = self._former_role(revision, role)
-        return self._stored_role(revision, role) if former == role and not by_role else former
+        return self._inferred_role(revision, role) if former == role and not by_role else former
 
     def can_select(self, revision: str | None) -> bool:
         """Not if the revision lacks the routed role, and no other is known to have been routed for it."""
         role = self.role(revision)
         return role is None or at_revision(self.ctx, revision).model_serving.spec.role(role) is not None
+
+    def lacking_role(self, condition: str) -> Condition | None:
+        """Groups serve, but none has a role to send requests to."""
+        serving = () if self.ctx.model_serving.spec.rolls_by_role else serving_groups(self.ctx)
+        if not serving or any(map(self.can_select, serving)):
+            return None
+        return not_ready(condition, "RoutedRoleMissing", f"no serving group has the role {scoped_role(self.ctx.scope)}")
 
     def roles_differ(self) -> bool:
         """Then no one selector reaches all the pods that should get requests."""
@@ -94,10 +107,17 @@ class Selectors:
         noted = dict(each.partition("=")[::2] for each in (annotation(backend, _ROLES) or "").split())
         return noted.get(revision or "", selector_of(backend).get(Label.ROLE)) or None
 
-    def _stored_role(self, revision: str | None, otherwise: str) -> str | None:
-        """The one that was routed when the revision was made. It stands in once a stop has deleted the backends."""
-        entries = (each for each in self.ctx.stored_plugins.get(revision or "", ()) if each.name == self.plugin)
-        return next((scoped_role(each.scope or PluginScope()) for each in entries), otherwise)
+    def _inferred_role(self, revision: str | None, role: str) -> str | None:
+        """For when no backend remembers it: after a stop, or in a plugin that has just been added."""
+        spec, own = self.ctx.model_serving.spec, at_revision(self.ctx, revision).model_serving.spec.template.roles
+        dropped, routed = [each for each in own if not spec.role(each.name)], spec.role(role)
+        renamed = [each for each in dropped if routed and _images(each) == _images(routed)]
+        # Moving a scope or adding a router makes no revision, so a stored scope may be outdated, or not be there.
+        stored = [each for each in self.ctx.stored_plugins.get(revision or "", ()) if each.name in _ROUTERS]
+        if stored and len(renamed) != 1:
+            return scoped_role(min(stored, key=lambda each: each.name != self.plugin).scope or PluginScope())
+        likely = renamed or dropped or own
+        return likely[0].name if len(likely) == 1 else role
 
     def _get(self, name: str) -> Object | None:
         return next(filter(None, (self.ctx.cluster.get(kind, name) for kind in self.kinds)), None)

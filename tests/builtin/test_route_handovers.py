@@ -218,8 +218,11 @@ def test_each_revision_gets_requests_at_its_own_role_while_a_rename_is_held(rout
         assert set(reached(bench)) <= set(found_by(bench, "llm-model-server-entries"))
 
 
-def routed_at(front, roles, router, **spec):
-    return serving(*map(role, roles), replicas=3, plugins=[router | {"scope": {"roles": [front]}}], **spec)
+def routed_at(front, roles, *routers, **spec):
+    """`router` and `front` have the same image, so one is the other renamed."""
+    made = (role(each, pod=template("front" if each == "router" else each)) for each in roles)
+    scope = {"scope": {"roles": [front]}} if front else {}
+    return serving(*made, replicas=3, plugins=[each | scope for each in routers], **spec)
 
 
 @pytest.mark.parametrize("router", [route(), MODEL], ids=["gateway-route", "model-route"])
@@ -234,12 +237,63 @@ def test_after_a_stop_held_groups_get_requests_at_the_role_that_was_routed(route
     assert reached(bench) == ["llm-0-engine-0-0", "llm-1-engine-0-0", "llm-2-front-0-0"]
 
 
-def test_a_revision_with_no_role_that_was_ever_routed_gets_no_weight():
-    bench = Bench().up(serving(role("cache"), role("engine"), replicas=3))
+@pytest.mark.parametrize("router", [route(), MODEL], ids=["gateway-route", "model-route"])
+@pytest.mark.parametrize(
+    ("first", "new"),
+    [("no router", "front"), ("no router", "gate"), (None, "front"), ("engine", "front")],
+    ids=["router-added", "router-added-new-image", "scope-added", "scope-moved"],
+)
+def test_a_rename_outlasts_a_stop_though_the_revision_was_made_with_another_scope(router, first, new):
+    bench = running(routed_at(first, ["router", "engine"], *([] if first == "no router" else [router])))
+    bench.up(routed_at("router", ["router", "engine"], router))
 
-    bench.up(routed_at("front", ["front", "engine"], MODEL, rolloutStrategy=rolling(partition=2)))
+    for stop in ("false", "true", "false"):
+        bench.up(
+            routed_at(new, [new, "engine"], router, rolloutStrategy=rolling(partition=2), annotations={STOP: stop})
+        )
 
-    assert [found_by(bench, name) for name in routed(bench)] == [["llm-2-front-0-0"]]
+    assert reached(bench) == ["llm-0-router-0-0", "llm-1-router-0-0", f"llm-2-{new}-0-0"]
+
+
+@pytest.mark.parametrize("routers", [[route(), picker()], [MODEL]], ids=["picker", "model-route"])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("router", ["front", "engine"]), ("engine", ["front", "router", "engine"])],
+    ids=["renamed", "added"],
+)
+def test_a_routing_plugin_that_comes_with_a_new_routed_role_has_no_empty_backend(routers, old, new):
+    bench = running(routed_at(old, ["router", "engine"], route()), PickersStart)
+
+    bench.apply(routed_at("front", new, *routers))
+    for _ in bench.plans():
+        assert all(found_by(bench, name) for name in routed(bench))
+
+    assert reached(bench) == fronts(bench, "front") and len(reached(bench)) == 3
+
+
+@pytest.mark.parametrize("router", [route(), MODEL], ids=["gateway-route", "model-route"])
+def test_groups_with_one_role_get_requests_when_a_route_comes_with_a_role_in_front(router):
+    bench = running(routed_at(None, ["engine"]))
+
+    bench.up(routed_at("front", ["front", "engine"], router, rolloutStrategy=rolling(partition=2)))
+
+    assert reached(bench) == ["llm-0-engine-0-0", "llm-1-engine-0-0", "llm-2-front-0-0"]
+
+
+@pytest.mark.parametrize("router", [route(), MODEL], ids=["gateway-route", "model-route"])
+def test_a_revision_with_no_role_to_route_to_is_reported_and_then_left_out(router):
+    bench, roles = running(routed_at(None, ["cache", "engine"])), ["front", "cache", "engine"]
+
+    def ready():
+        name = "ModelRouteReady" if router is MODEL else "HTTPRoutesReady"
+        return next(each for each in bench.status["conditions"] if each["type"] == name)
+
+    bench.up(routed_at("front", roles, router, rolloutStrategy=rolling(partition=3)))
+    assert (ready()["status"], ready()["reason"]) == ("False", "RoutedRoleMissing")
+
+    bench.up(routed_at("front", roles, router, rolloutStrategy=rolling(partition=2)))
+    assert reached(bench) == ["llm-2-front-0-0"] and ready()["reason"] != "RoutedRoleMissing"
+    assert all(found_by(bench, name) for name in routed(bench))
 
 
 def test_a_shared_pool_warns_of_a_rename_and_returns_to_the_old_role_in_a_rollback():
