@@ -15,6 +15,8 @@ from tests.support.plugins import FLAGS
 from tests.support.site import POD_GROUP, SERVICE, Site
 from tests.support.specs import role, serving, template
 
+pytestmark = pytest.mark.slow
+
 NAMESPACE = Kind("v1", "Namespace", "namespaces", namespaced=False)
 WRITES = ("POST", "PUT", "PATCH", "DELETE")
 

@@ -10,6 +10,8 @@ from tests.builtin.serving_bench import DEPLOYMENT
 from tests.released.states import outcome, perform, restore
 from tests.support.site import Site
 
+pytestmark = pytest.mark.slow
+
 FOLDER = Path(__file__).parent
 STATES = sorted(FOLDER.glob("*/*.json"))
 
