@@ -19,6 +19,7 @@ from tests.builtin.serving_bench import (
     message,
     picker,
     route,
+    verdict,
     weights,
 )
 from tests.support.specs import BY_ROLE, plugin, role, rolling, serving, template
@@ -283,16 +284,13 @@ def test_groups_with_one_role_get_requests_when_a_route_comes_with_a_role_in_fro
 @pytest.mark.parametrize("router", [route(), MODEL], ids=["gateway-route", "model-route"])
 def test_a_revision_with_no_role_to_route_to_is_reported_and_then_left_out(router):
     bench, roles = running(routed_at(None, ["cache", "engine"])), ["front", "cache", "engine"]
-
-    def ready():
-        name = "ModelRouteReady" if router is MODEL else "HTTPRoutesReady"
-        return next(each for each in bench.status["conditions"] if each["type"] == name)
+    condition = "ModelRouteReady" if router is MODEL else "HTTPRoutesReady"
 
     bench.up(routed_at("front", roles, router, rolloutStrategy=rolling(partition=3)))
-    assert (ready()["status"], ready()["reason"]) == ("False", "RoutedRoleMissing")
+    assert verdict(bench, condition) == ("False", "RoutedRoleMissing")
 
     bench.up(routed_at("front", roles, router, rolloutStrategy=rolling(partition=2)))
-    assert reached(bench) == ["llm-2-front-0-0"] and ready()["reason"] != "RoutedRoleMissing"
+    assert reached(bench) == ["llm-2-front-0-0"] and verdict(bench, condition)[1] != "RoutedRoleMissing"
     assert all(found_by(bench, name) for name in routed(bench))
 
 
