@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Self
 from urllib.parse import quote, urlencode
 
@@ -84,18 +84,21 @@ class Client:
                 return None
             raise
 
-    async def pages(self, kind: Kind, namespace: str | None, params: Params | None = None) -> AsyncIterator[Object]:
+    async def pages(self, kind: Kind, namespace: str | None, params: Params | None = None) -> AsyncGenerator[Object]:
         """A consistent list, a page at a time. Items get the `apiVersion` and `kind` that lists leave out."""
+        get = partial(self.request, "GET", _path(kind, namespace))
         query = {**(params or {}), "limit": str(PAGE_SIZE)}
-        while True:
-            page = await self.request("GET", _path(kind, namespace), params=query)
-            page["items"] = [
-                {"apiVersion": kind.api_version, "kind": kind.kind, **item} for item in page.get("items") or ()
-            ]
-            yield page
-            if not page["metadata"].get("continue"):
-                return
-            query["continue"] = page["metadata"]["continue"]
+        page = await get(params=query)
+        while token := page["metadata"].get("continue"):
+            # The server makes the next page while the caller reads this one. The pause lets the request go out.
+            ahead = asyncio.create_task(get(params=query | {"continue": token}))
+            try:
+                await asyncio.sleep(0)
+                yield _with_kind(page, kind)
+                page = await ahead
+            finally:
+                ahead.cancel()
+        yield _with_kind(page, kind)
 
     async def list(self, kind: Kind, namespace: str | None, params: Params | None = None) -> list[Object]:
         return [item async for page in self.pages(kind, namespace, params) for item in page["items"]]
@@ -256,6 +259,11 @@ async def _parse(text: bytes) -> Any:
     except orjson.JSONDecodeError:
         # Cutting takes far longer than parsing.
         return await asyncio.to_thread(load_cut, text)
+
+
+def _with_kind(page: Object, kind: Kind) -> Object:
+    items = [{"apiVersion": kind.api_version, "kind": kind.kind, **item} for item in page.get("items") or ()]
+    return page | {"items": items}
 
 
 def _scope(path: str) -> tuple[str, str]:

@@ -153,11 +153,12 @@ class Informer:
 
     async def _list(self) -> tuple[list[Any], int]:
         views, version = [], 0
-        async for page in self._client.pages(self._kind, self._namespace, self._params):
-            views += [self._store.unchanged(item) or self._store.view(_trimmed(item)) for item in page["items"]]
-            version = int(page["metadata"]["resourceVersion"])
-            self._clear_deadline()
-            self._set_deadline()
+        async with aclosing(self._client.pages(self._kind, self._namespace, self._params)) as pages:
+            async for page in pages:
+                views += [self._store.unchanged(item) or self._store.view(_trimmed(item)) for item in page["items"]]
+                version = int(page["metadata"]["resourceVersion"])
+                self._clear_deadline()
+                self._set_deadline()
         return views, version
 
     async def _watch_up_to_now(self) -> bool:

@@ -148,11 +148,17 @@ def view_pod(pod: Object) -> PodView:
         node=sys.intern(pod.get("spec", {}).get("nodeName", "")),
         ip=status.get("podIP", ""),
         restart_stamp=parse_time(annotations.get(names.RESTARTED_AT)) or 0.0,
-        deflated=zlib.compress(orjson.dumps(pod), 1),
+        deflated=_deflate(orjson.dumps(pod)),
     )
     if not ready and deadline is None:
         view.cause = _cause(pod, unwell if view.down or view.restarted else [])
     return view
+
+
+def _deflate(text: bytes) -> bytes:
+    # With the default sizes, setting up zlib's tables takes longer than compressing a pod.
+    deflater = zlib.compressobj(1, wbits=13, memLevel=5)
+    return deflater.compress(text) + deflater.flush()
 
 
 def _hook_keys(annotation: str | None) -> frozenset[str]:
