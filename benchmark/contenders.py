@@ -71,6 +71,9 @@ class Floor(Contender):
     async def roll(self) -> None:
         await self.ask("roll")
 
+    async def patch(self) -> None:
+        await self.ask("patch")
+
 
 class Controller(Contender):
     """Ours, or any command that takes `--kubeconfig`."""

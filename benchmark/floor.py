@@ -4,7 +4,7 @@ import asyncio
 import json
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import aiohttp
 import orjson
@@ -13,7 +13,8 @@ import uvloop
 from benchmark.workload import NAMESPACE, POD_GROUP, SERVICE, group_objects
 from kthena.client.credentials import Credentials
 from kthena.k8s.kinds import POD
-from kthena.k8s.objects import find_condition
+from kthena.k8s.objects import Object, find_condition
+from kthena.sandbox.pod_status import has_new_image
 
 CONCURRENCY = 16
 _KINDS = {kind.kind: kind for kind in (POD, SERVICE, POD_GROUP)}
@@ -27,7 +28,8 @@ class Floor:
         self._seen: defaultdict[tuple[str, str], asyncio.Event] = defaultdict(asyncio.Event)
 
     async def _send(self, method: str, path: str, body: bytes | None = None) -> None:
-        async with self._slots, self._session.request(method, path, data=body) as response:
+        headers = {"Content-Type": "application/merge-patch+json"} if method == "PATCH" else None
+        async with self._slots, self._session.request(method, path, data=body, headers=headers) as response:
             await response.read()
             response.raise_for_status()
 
@@ -41,19 +43,34 @@ class Floor:
         await asyncio.gather(*(work() for _ in range(CONCURRENCY)))
 
     async def roll(self, groups: list[Group]) -> None:
+        await self._within_budget(groups, self._replace)
+
+    async def patch(self, groups: list[Group]) -> None:
+        await self._within_budget(groups, self._patch)
+
+    async def _within_budget(self, groups: list[Group], update: Callable[[Group], Awaitable[None]]) -> None:
         budget = asyncio.Semaphore(max(1, len(groups) // 4))
 
-        async def replace(group: Group) -> None:
+        async def until_ready(group: Group) -> None:
             async with budget:
-                await asyncio.gather(
-                    *(self._send("DELETE", _KINDS[kind].path(NAMESPACE, name)) for kind, name, _ in group)
-                )
-                await self._until("gone", group)
-                await self.create([group])
+                await update(group)
                 await self._until("ready", group)
 
         self._seen.clear()
-        await asyncio.gather(*map(replace, groups))
+        await asyncio.gather(*map(until_ready, groups))
+
+    async def _replace(self, group: Group) -> None:
+        await asyncio.gather(*(self._send("DELETE", _KINDS[kind].path(NAMESPACE, name)) for kind, name, _ in group))
+        await self._until("gone", group)
+        await self.create([group])
+
+    async def _patch(self, group: Group) -> None:
+        async def send(name: str, body: bytes) -> None:
+            self._seen["patched", name].set()
+            patch = {"spec": {"containers": orjson.loads(body)["spec"]["containers"]}}
+            await self._send("PATCH", POD.path(NAMESPACE, name), orjson.dumps(patch))
+
+        await asyncio.gather(*(send(name, body) for kind, name, body in group if kind == POD.kind))
 
     async def _until(self, state: str, group: Group) -> None:
         for name in (name for kind, name, _ in group if kind == POD.kind):
@@ -62,17 +79,23 @@ class Floor:
     async def watch(self, started: Callable[[], None]) -> None:
         async with self._session.get(POD.path(NAMESPACE), params={"limit": "1"}) as response:
             version = orjson.loads(await response.read())["metadata"]["resourceVersion"]
-        async with self._session.get(
-            POD.path(NAMESPACE), params={"watch": "1", "resourceVersion": version}
-        ) as response:
-            started()
-            async for line in response.content:
-                event = orjson.loads(line)
-                name = event["object"]["metadata"]["name"]
-                if event["type"] == "DELETED":
-                    self._seen["gone", name].set()
-                elif self._seen["gone", name].is_set() and find_condition(event["object"], "Ready"):
-                    self._seen["ready", name].set()
+        # The server ends a watch that falls behind for a moment.
+        while True:
+            params = {"watch": "1", "resourceVersion": version}
+            async with self._session.get(POD.path(NAMESPACE), params=params) as response:
+                started()
+                async for line in response.content:
+                    event = orjson.loads(line)
+                    version = event["object"]["metadata"]["resourceVersion"]
+                    self._note(event["type"], event["object"])
+
+    def _note(self, change: str, pod: Object) -> None:
+        name = pod["metadata"]["name"]
+        is_patched = self._seen["patched", name].is_set() and not has_new_image(pod)
+        if change == "DELETED":
+            self._seen["gone", name].set()
+        elif is_patched or (self._seen["gone", name].is_set() and find_condition(pod, "Ready")):
+            self._seen["ready", name].set()
 
     async def list_pods(self) -> None:
         params = {"limit": "500"}

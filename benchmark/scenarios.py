@@ -35,7 +35,7 @@ async def timed(work: Awaitable[object]) -> float:
 
 async def bring(contender: Contender, verb: str, names: Sequence[str], groups: int, limit: float = 1800) -> float:
     """The seconds from asking until every pod is ready on the image, and every companion exists."""
-    image, total = NEW_IMAGE if verb == "roll" else OLD_IMAGE, len(names) * groups
+    image, total = OLD_IMAGE if verb == "create" else NEW_IMAGE, len(names) * groups
     await contender.prepare(names, groups, image)
     wanted = {image: GROUP_PODS * total} | (
         {"Service": 2 * total, "PodGroup": total} if contender.makes_companions else {}
@@ -204,6 +204,13 @@ async def in_place(pods: int) -> Figures:
         await bring(subject, "create", ["llm"], pods // GROUP_PODS)
         await subject.rig.quiet()
         return {"roll": await bring(subject, "roll", ["llm"], pods // GROUP_PODS)}
+
+
+async def floor_in_place(pods: int) -> Figures:
+    async with warmed_up(Floor) as bare:
+        await bring(bare, "create", ["llm"], pods // GROUP_PODS)
+        await bare.ask("watch")
+        return {"roll": await bring(bare, "patch", ["llm"], pods // GROUP_PODS)}
 
 
 async def plugin_cpu(pods: int, plugins: int) -> Figures:
