@@ -129,6 +129,28 @@ def test_a_rate_limit_spaces_the_requests_after_its_burst(site, proxy):
     assert len(proxy.seen) == 8 and proxy.seen[-1].at - started >= 6 / 20 - 0.01
 
 
+def test_a_list_asks_one_page_ahead_and_drops_that_request_when_it_is_given_up(site, proxy, monkeypatch):
+    monkeypatch.setattr(client, "PAGE_SIZE", 1)
+    for name in "abc":
+        site.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}})
+    proxy.decide = lambda seen: "hang" if "continue" in seen.query else None
+
+    async def read_one_page():
+        async with client.Client(Credentials(str(proxy.kubeconfig()))) as connection:
+            pages = connection.pages(CONFIG_MAP, site.namespace)
+            first = await anext(pages)
+            await asyncio.to_thread(site.until, lambda: len(proxy.seen) == 2, "the request for the second page")
+            (ahead,) = asyncio.all_tasks() - {asyncio.current_task()}
+            await pages.aclose()
+            await asyncio.wait([ahead], timeout=30)
+            return first, ahead.cancelled()
+
+    first, is_dropped = asyncio.run(read_one_page())
+
+    assert [(each["kind"], each["metadata"]["name"]) for each in first["items"]] == [("ConfigMap", "a")]
+    assert len(proxy.seen) == 2 and is_dropped
+
+
 def test_a_namespace_that_is_being_deleted_is_not_fought(site):
     doomed = Site(site.box)
     doomed.up(version("app:v1"))
