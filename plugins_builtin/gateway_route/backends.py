@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from kthena import SERVICE, Context, Kind, Picker, ServingContext, percentages
+from kthena import SERVICE, Context, Kind, Label, Picker, ServingContext, percentages
 from plugins_builtin.gateway_route.health import awaited_uptake, refuses_backend_kind
 from plugins_builtin.routing.backends import MAX_BACKENDS, live_revisions, serving_groups
 from plugins_builtin.routing.kinds import ENDPOINT_SLICE, HTTP_ROUTE
 from plugins_builtin.routing.names import backend_name
 from plugins_builtin.routing.objects import PREFIX, Object, annotate, annotation
-from plugins_builtin.routing.selectors import Selectors
+from plugins_builtin.routing.selectors import Selectors, selector_of
 
 POOL_VERSION = PREFIX + "pool-version"
 FORMER_BACKENDS = PREFIX + "former-backends"
@@ -75,7 +75,7 @@ def service_shares(ctx: ServingContext) -> Shares:
     services = {revision: name for revision, name in names.items() if ctx.cluster.get(SERVICE, name)}
     # The shared Service reaches any pod that still serves. With none the gateway answers 503, where a rule with no
     # backend would give 500.
-    return _by_revision(ctx, services, lambda revision: _has_endpoint(ctx, services[revision])) or {None: 100}
+    return _by_revision(ctx, SERVICE, services, lambda each: _has_endpoint(ctx, services[each])) or {None: 100}
 
 
 def _has_endpoint(ctx: Context, service: str) -> bool:
@@ -99,16 +99,17 @@ def pool_shares(ctx: ServingContext, picker: Picker, kind: Kind, *, weighted: bo
     pools = {key: name for key, name in picker.backends.items() if picker.external or ctx.cluster.get(kind, name)}
     shared: Shares = {None: 100} if None in pools else {}
     if weighted:
-        return _by_revision(ctx, pools, lambda revision: revision not in picker.unavailable) or shared
+        return _by_revision(ctx, kind, pools, lambda revision: revision not in picker.unavailable) or shared
     # Until the picker offers the shared pool, those that are in the route stay there.
-    return shared or _by_revision(ctx, pools, lambda _: False)
+    return shared or _by_revision(ctx, kind, pools, lambda _: False)
 
 
 def _by_revision(
-    ctx: ServingContext, names: Mapping[str | None, str], is_ready: Callable[[str | None], bool]
+    ctx: ServingContext, kind: Kind, names: Mapping[str | None, str], is_ready: Callable[[str | None], bool]
 ) -> Shares:
     """The weights of the serving revisions whose backends have joined the route, or can."""
-    routed, counts = routed_names(ctx), serving_groups(ctx)
+    routed = routed_names(ctx)
+    counts = {each: n for each, n in serving_groups(ctx).items() if not _finds_no_role(ctx, [kind], names, each)}
     # A routed backend stays, as while its picker restarts: the others could not take its load.
     joined: Shares = {
         revision: count
@@ -125,6 +126,17 @@ def _by_revision(
     return percentages(joined) if joined and (is_split or len(joined) == len(counts)) else {}
 
 
+def _finds_no_role(
+    ctx: ServingContext, kinds: Sequence[Kind], names: Mapping[str | None, str], revision: str | None
+) -> bool:
+    """Whether the revision's backend selects a role that the revision lacks, and so will never have a pod."""
+    if revision not in names or revision not in ctx.revisions or ctx.model_serving.spec.rolls_by_role:
+        return False
+    # The object is asked, since a pool's selector is its picker's to choose.
+    roles = (selector_of(ctx.cluster.get(kind, names[revision]) or {}).get(Label.ROLE) for kind in kinds)
+    return any(role and not ctx.revisions[revision].model_serving.spec.role(role) for role in roles)
+
+
 def awaited_revision(ctx: ServingContext, picker: Picker | None, wanted: Object) -> str | None:
     """Names a serving revision that `wanted` leaves out, since its backend is not ready."""
     routed, serving = _names_in(wanted), serving_groups(ctx)
@@ -135,7 +147,9 @@ def awaited_revision(ctx: ServingContext, picker: Picker | None, wanted: Object)
     else:
         # The shared pool reaches every revision, and so does the Service that stands in while no pool is routed.
         names = {}
-    return next((f"revision {each} to join the route" for each, name in names.items() if name not in routed), None)
+    kinds, left_out = picker.kinds if picker else [SERVICE], (each for each in names if names[each] not in routed)
+    awaited = (each for each in left_out if not _finds_no_role(ctx, kinds, names, each))
+    return next((f"revision {each} to join the route" for each in awaited), None)
 
 
 def pool_kind(ctx: ServingContext, offered: Sequence[Kind]) -> tuple[Kind | None, str | None]:

@@ -125,7 +125,7 @@ class GatewayRoute(Plugin):
             yield from map(stopped, (health.GATEWAYS_READY, health.ROUTES_READY))
         elif self._parents:
             yield health.gateways_condition(ctx, self._parents)
-            lacking = backends.selectors(ctx).lacking_role(health.ROUTES_READY)
+            lacking = ctx.cluster.serves(HTTP_ROUTE) and backends.selectors(ctx).lacking_role(health.ROUTES_READY)
             yield lacking or health.route_condition(ctx, self._route(ctx, ctx.picker()))
 
     def _weighs_pools(self, ctx: ServingContext) -> bool:

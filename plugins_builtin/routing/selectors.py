@@ -111,10 +111,12 @@ class Selectors:
         """For when no backend remembers it: after a stop, or in a plugin that has just been added."""
         spec, own = self.ctx.model_serving.spec, at_revision(self.ctx, revision).model_serving.spec.template.roles
         dropped, routed = [each for each in own if not spec.role(each.name)], spec.role(role)
-        renamed = [each for each in dropped if routed and _images(each) == _images(routed)]
+        alike = [each for each in own if routed and _images(each) == _images(routed)]
+        renamed = [each for each in alike if each in dropped]
         # Moving a scope or adding a router makes no revision, so a stored scope may be outdated, or not be there.
         stored = [each for each in self.ctx.stored_plugins.get(revision or "", ()) if each.name in _ROUTERS]
-        if stored and len(renamed) != 1:
+        # An image that several roles run tells nothing.
+        if stored and not (renamed and len(alike) == 1):
             return scoped_role(min(stored, key=lambda each: each.name != self.plugin).scope or PluginScope())
         likely = renamed or dropped or own
         return likely[0].name if len(likely) == 1 else role

@@ -219,9 +219,9 @@ def test_each_revision_gets_requests_at_its_own_role_while_a_rename_is_held(rout
         assert set(reached(bench)) <= set(found_by(bench, "llm-model-server-entries"))
 
 
-def routed_at(front, roles, *routers, **spec):
+def routed_at(front, roles, *routers, image=None, **spec):
     """`router` and `front` have the same image, so one is the other renamed."""
-    made = (role(each, pod=template("front" if each == "router" else each)) for each in roles)
+    made = (role(each, pod=template(image or ("front" if each == "router" else each))) for each in roles)
     scope = {"scope": {"roles": [front]}} if front else {}
     return serving(*made, replicas=3, plugins=[each | scope for each in routers], **spec)
 
@@ -229,11 +229,12 @@ def routed_at(front, roles, *routers, **spec):
 @pytest.mark.parametrize("router", [route(), MODEL], ids=["gateway-route", "model-route"])
 @pytest.mark.parametrize("roles", [["front", "engine"], ["front", "cache", "engine"]], ids=["swapped", "added"])
 @pytest.mark.parametrize("stops", [["false", "true", "false"], ["true", "false"]], ids=["edited-first", "at-once"])
-def test_after_a_stop_held_groups_get_requests_at_the_role_that_was_routed(router, roles, stops):
-    bench = running(routed_at("engine", ["cache", "engine"], router))
+@pytest.mark.parametrize("image", [None, "vllm"], ids=["own-images", "one-image"])
+def test_after_a_stop_held_groups_get_requests_at_the_role_that_was_routed(router, roles, stops, image):
+    bench, held = running(routed_at("engine", ["cache", "engine"], router, image=image)), rolling(partition=2)
 
     for stop in stops:
-        bench.up(routed_at("front", roles, router, rolloutStrategy=rolling(partition=2), annotations={STOP: stop}))
+        bench.up(routed_at("front", roles, router, image=image, rolloutStrategy=held, annotations={STOP: stop}))
 
     assert reached(bench) == ["llm-0-engine-0-0", "llm-1-engine-0-0", "llm-2-front-0-0"]
 
@@ -292,6 +293,33 @@ def test_a_revision_with_no_role_to_route_to_is_reported_and_then_left_out(route
     bench.up(routed_at("front", roles, router, rolloutStrategy=rolling(partition=2)))
     assert reached(bench) == ["llm-2-front-0-0"] and verdict(bench, condition)[1] != "RoutedRoleMissing"
     assert all(found_by(bench, name) for name in routed(bench))
+
+
+@pytest.mark.parametrize("routers", [[route()], [route(), picker()]], ids=["services", "pools"])
+def test_a_revision_with_no_role_to_route_to_gets_no_weight_and_holds_up_no_drain(routers):
+    def edited(stage):
+        manifest = routed_at("front", ["front", "cache", "engine"], *routers)
+        manifest["spec"]["plugins"].append(stage)
+        return manifest
+
+    bench = running(routed_at(None, ["cache", "engine"]), PickersStart)
+
+    bench.up(edited(hold(1, 3)))
+    assert [found_by(bench, name) for name in routed(bench)] == [fronts(bench, "front")]
+
+    bench.accept_route()
+    bench.apply(edited(hold(1, 2)))
+    reasons = {event.reason for made in bench.plans() for event in made.effects.events}
+    assert len(bench.selected({})) == 3 + 2 * 2 and "DrainTimedOut" not in reasons
+
+
+def test_a_missing_crd_is_reported_before_a_missing_role():
+    bench = Bench().up(routed_at(None, ["cache", "engine"]), absent=[HTTP_ROUTE])
+
+    held = routed_at("front", ["front", "cache", "engine"], route(), rolloutStrategy=rolling(partition=3))
+    bench.up(held, absent=[HTTP_ROUTE])
+
+    assert verdict(bench, "HTTPRoutesReady") == ("False", "CRDNotFound")
 
 
 def test_a_shared_pool_warns_of_a_rename_and_returns_to_the_old_role_in_a_rollback():
