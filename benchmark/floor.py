@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import sys
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
@@ -106,6 +107,13 @@ class Floor:
                 return
 
 
+def _give_up(watching: asyncio.Task[None]) -> None:
+    """Without its watch the floor would wait for ever."""
+    if not watching.cancelled():
+        print(f"the floor's watch failed: {watching.exception()!r}", file=sys.stderr)
+        os._exit(1)
+
+
 async def main(kubeconfig: str) -> None:
     access = await Credentials(kubeconfig).access()
     headers = {
@@ -125,6 +133,7 @@ async def main(kubeconfig: str) -> None:
             elif command == "watch" and watching is None:
                 started = asyncio.Event()
                 watching = asyncio.create_task(floor.watch(started.set))
+                watching.add_done_callback(_give_up)
                 await started.wait()
             elif command != "watch":
                 await (floor.list_pods() if command == "list" else getattr(floor, command)(groups))

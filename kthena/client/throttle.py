@@ -26,7 +26,8 @@ class Throttle:
         if self._interval:
             turn = max(self._next_turn, time.monotonic() - self._burst_seconds)
             self._next_turn = turn + self._interval
-            await asyncio.sleep(turn - time.monotonic())
+            if (wait := turn - time.monotonic()) > 0:
+                await asyncio.sleep(wait)
 
     def pause_all(self, seconds: int) -> None:
         self._paused_until = time.monotonic() + min(_MAX_PAUSE_SECONDS, seconds)

@@ -156,7 +156,9 @@ def view_pod(pod: Object) -> PodView:
 
 
 def _deflate(text: bytes) -> bytes:
-    # With the default sizes, setting up zlib's tables takes longer than compressing a pod.
+    # Setting up zlib's default tables takes longer than compressing a small pod.
+    if len(text) > 2**13:
+        return zlib.compress(text, 1)
     deflater = zlib.compressobj(1, wbits=13, memLevel=5)
     return deflater.compress(text) + deflater.flush()
 

@@ -139,7 +139,8 @@ def test_a_list_asks_one_page_ahead_and_drops_that_request_when_it_is_given_up(s
         async with client.Client(Credentials(str(proxy.kubeconfig()))) as connection:
             pages = connection.pages(CONFIG_MAP, site.namespace)
             first = await anext(pages)
-            await asyncio.to_thread(site.until, lambda: len(proxy.seen) == 2, "the request for the second page")
+            # It blocks the loop, as a reader of the page would.
+            site.until(lambda: len(proxy.seen) == 2, "the request for the second page")
             (ahead,) = asyncio.all_tasks() - {asyncio.current_task()}
             await pages.aclose()
             await asyncio.wait([ahead], timeout=30)
