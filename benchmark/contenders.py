@@ -20,6 +20,11 @@ PROJECT = Path(__file__).parent.parent
 STATEFUL_SET = Kind("apps/v1", "StatefulSet", "statefulsets")
 
 
+def cpu_seconds(process: Process) -> float:
+    fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
 class Contender:
     """A workload is some names, each with that many groups."""
 
@@ -107,8 +112,7 @@ class Controller(Contender):
             await self.rig.client.patch(self.kind, NAMESPACE, each["metadata"]["name"], {"spec": each["spec"]})
 
     def cpu_seconds(self) -> float:
-        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        return cpu_seconds(self.process)
 
     def peak_mib(self) -> float:
         lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()

@@ -11,7 +11,7 @@ from typing import TypeVar
 import aiohttp
 
 from benchmark import workload
-from benchmark.contenders import Contender, Controller, Floor, StatefulSets
+from benchmark.contenders import Contender, Controller, Floor, StatefulSets, cpu_seconds
 from benchmark.rig import Rig, fresh_rig
 from benchmark.workload import GROUP_PODS, NAMESPACE, NEW_IMAGE, OLD_IMAGE
 from kthena import MODEL_SERVING
@@ -214,14 +214,15 @@ async def floor_in_place(pods: int) -> Figures:
 
 
 async def plugin_cpu(pods: int, plugins: int) -> Figures:
-    """The controller's CPU seconds for a bring-up and a rollout."""
+    """The controller's CPU for a bring-up and a rollout, against the API server's. That cancels the machine's speed."""
     command = kthena_command("run", workload.TRIVIAL_PLUGIN)
     async with warmed_up(lambda rig: Controller(rig, command, workload.trivial_chain(plugins))) as subject:
-        before = subject.cpu_seconds()
+        server = subject.rig.plane.processes["kube-apiserver"]
+        ours, servers = subject.cpu_seconds(), cpu_seconds(server)
         for verb in ("create", "roll"):
             await bring(subject, verb, ["llm"], pods // GROUP_PODS)
             await subject.rig.quiet(0.3)
-        return {"cpu": subject.cpu_seconds() - before}
+        return {"cpu": (subject.cpu_seconds() - ours) / (cpu_seconds(server) - servers)}
 
 
 async def _hand_over(rig: Rig) -> float:
