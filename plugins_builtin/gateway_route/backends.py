@@ -130,11 +130,12 @@ def _finds_no_role(
     ctx: ServingContext, kinds: Sequence[Kind], names: Mapping[str | None, str], revision: str | None
 ) -> bool:
     """Whether the revision's backend selects a role that the revision lacks, and so will never have a pod."""
-    if revision not in names or revision not in ctx.revisions or ctx.model_serving.spec.rolls_by_role:
+    own = ctx.revisions.get(revision or "")
+    if own is None or revision not in names or ctx.model_serving.spec.rolls_by_role:
         return False
     # The object is asked, since a pool's selector is its picker's to choose.
     roles = (selector_of(ctx.cluster.get(kind, names[revision]) or {}).get(Label.ROLE) for kind in kinds)
-    return any(role and not ctx.revisions[revision].model_serving.spec.role(role) for role in roles)
+    return any(role and not own.model_serving.spec.role(role) for role in roles)
 
 
 def awaited_revision(ctx: ServingContext, picker: Picker | None, wanted: Object) -> str | None:
