@@ -27,7 +27,7 @@ async def chat(request):
     running.add(task := asyncio.current_task())
     try:
         asked = await request.json()
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "X-Pod": os.uname().nodename})
         await response.prepare(request)
         for token in range(asked.get("max_tokens", 10)):
             await response.write(event({"content": f"{token} "}))

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from tests.e2e.real_site import GATEWAY, RealSite, engine
-from tests.support.load import Load
+from tests.support.load import Load, ask
 from tests.support.specs import BY_ROLE, plugin, role, rolling, serving
 
 pytestmark = pytest.mark.usefixtures("kthena_image")
@@ -24,8 +24,15 @@ def under_load(site, manifest, *, kept=0, **request):
     """Sends 20 requests a second from before the block until all but `kept` of the first pods are gone."""
     site.apply(GATEWAY)
     site.up(manifest)
-    before = site.uids().items()
-    with Load(site.chat_url(), **request) as load:
+    before, url, silent = site.uids().items(), site.chat_url(), set(site.uids())
+
+    def all_have_answered():
+        silent.discard(ask(url, max_tokens=1).pod)
+        return not silent
+
+    # A gateway finds pods one by one, and stopping a pod that gets no request would show nothing.
+    site.until(all_have_answered, "every pod to answer through the gateway")
+    with Load(url, **request) as load:
         site.until(lambda: load.sent > 20, "a second of load")
         yield load
         site.until(lambda: len(before & site.uids().items()) <= kept, "the old pods to be gone")

@@ -20,6 +20,8 @@ class Answer:
     pieces: tuple[str, ...] = ()
     model: str = ""
     cause: str = ""
+    pod: str = ""
+    """Which pod gave a whole answer, if it says so."""
 
     @property
     def text(self):
@@ -45,7 +47,7 @@ async def _ask(session, url, body):
                         # An engine that aborts an answer may still close the stream in good order.
                         finished = finished or choice.get("finish_reason") in ("stop", "length")
             if finished and done:
-                return Answer("whole", tuple(pieces), model)
+                return Answer("whole", tuple(pieces), model, pod=response.headers.get("X-Pod", ""))
             return Answer(verdict, tuple(pieces), model, "it ended early")
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
         return Answer(verdict, tuple(pieces), model, type(error).__name__)
