@@ -18,11 +18,14 @@ def essence(status):
     def state(value):
         return {kind: (each.get("reason"), each.get("exitCode"), "startedAt" in each) for kind, each in value.items()}
 
+    def parts(container):
+        # Of two dead containers the kubelet removes the older, before or after it reports. `lastState` goes with it.
+        return ["state"] if "terminated" in container.get("state", {}) else ["state", "lastState"]
+
     def containers(key):
         fields = ("name", "ready", "started", "restartCount")
         return [
-            {field: each[field] for field in fields}
-            | {part: state(each.get(part, {})) for part in ("state", "lastState")}
+            {field: each[field] for field in fields} | {part: state(each.get(part, {})) for part in parts(each)}
             for each in status.get(key, ())
         ]
 
