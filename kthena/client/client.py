@@ -38,6 +38,8 @@ _MAX_THROTTLED_TRIES = 8
 _SCOPE = re.compile(r"/namespaces/([^/]+)/[^/]+")
 _STRICT = {"fieldValidation": "Strict", "fieldManager": "kthena"}
 _PRUNING = _STRICT | {"fieldValidation": "Ignore"}
+# An aggregated API may know only the second.
+_METADATA = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"
 
 Params = Mapping[str, str]
 
@@ -110,28 +112,55 @@ class Client:
         return int((await self.request("GET", _path(kind, namespace), params=query))["metadata"]["resourceVersion"])
 
     async def create(
-        self, kind: Kind, namespace: str | None, body: Object, *, dry_run: bool = False, prune: bool = False
+        self,
+        kind: Kind,
+        namespace: str | None,
+        body: Object,
+        *,
+        dry_run: bool = False,
+        prune: bool = False,
+        metadata_only: bool = False,
     ) -> Object:
         """With `prune`, here and in `update`, the server drops unknown fields in place of refusing them."""
         data = orjson.Fragment(go_json(body)) if kind == CONTROLLER_REVISION else body
         params = (_PRUNING if prune else _STRICT) | ({"dryRun": "All"} if dry_run else {})
-        return await self.request("POST", _path(kind, namespace), data, params)
+        return await self.request("POST", _path(kind, namespace), data, params, metadata_only=metadata_only)
 
-    async def update(self, kind: Kind, namespace: str | None, body: Object, *, prune: bool = False) -> Object:
+    async def update(
+        self, kind: Kind, namespace: str | None, body: Object, *, prune: bool = False, metadata_only: bool = False
+    ) -> Object:
         path = _path(kind, namespace, body["metadata"]["name"])
-        return await self.request("PUT", path, body, _PRUNING if prune else _STRICT)
+        return await self.request("PUT", path, body, _PRUNING if prune else _STRICT, metadata_only=metadata_only)
 
-    async def patch(self, kind: Kind, namespace: str | None, name: str, patch: Any, subresource: str = "") -> Object:
+    async def patch(
+        self,
+        kind: Kind,
+        namespace: str | None,
+        name: str,
+        patch: Any,
+        subresource: str = "",
+        *,
+        metadata_only: bool = False,
+    ) -> Object:
         """A merge patch, or a JSON patch when given a list."""
         path = _path(kind, namespace, name) + (subresource and f"/{subresource}")
         style = "merge-patch" if isinstance(patch, dict) else "json-patch"
-        return await self.request("PATCH", path, patch, {"fieldManager": "kthena"}, f"application/{style}+json")
+        return await self.request(
+            "PATCH", path, patch, {"fieldManager": "kthena"}, f"application/{style}+json", metadata_only=metadata_only
+        )
 
     async def delete(
-        self, kind: Kind, namespace: str | None, name: str, uid: str | None = None, **options: Any
+        self,
+        kind: Kind,
+        namespace: str | None,
+        name: str,
+        uid: str | None = None,
+        *,
+        metadata_only: bool = False,
+        **options: Any,
     ) -> Object:
         body = {"propagationPolicy": "Background", **options} | ({"preconditions": {"uid": uid}} if uid else {})
-        return await self.request("DELETE", _path(kind, namespace, name), body)
+        return await self.request("DELETE", _path(kind, namespace, name), body, metadata_only=metadata_only)
 
     async def request(
         self,
@@ -140,15 +169,16 @@ class Client:
         body: Any = None,
         params: Params | None = None,
         content_type: str = "application/json",
+        *,
+        metadata_only: bool = False,
     ) -> Object:
+        """With `metadata_only` the answer may have nothing else, which saves both sides the rest of its JSON."""
         data = None if body is None else orjson.dumps(body)
+        headers = {"Content-Type": content_type, "Accept": _METADATA if metadata_only else "*/*"}
         namespace, _ = _scope(path)
         # Before it takes a slot, or all that had waited out a pause would be sent at once.
         await self.throttle.unpaused()
-        async with (
-            self._shares.slot(namespace),
-            self._send(method, path, params, _TIMEOUT, data, content_type) as response,
-        ):
+        async with self._shares.slot(namespace), self._send(method, path, params, _TIMEOUT, data, headers) as response:
             try:
                 answer: Object = await _parse(await response.read())
             except orjson.JSONDecodeError:
@@ -190,7 +220,7 @@ class Client:
         params: Params | None,
         timeout: aiohttp.ClientTimeout,
         data: bytes | None = None,
-        content_type: str = "application/json",
+        headers: Mapping[str, str] | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         _, collection = _scope(path)
         if (message := self.throttle.refusal(method, collection)) is not None:
@@ -202,14 +232,14 @@ class Client:
                 access = await self.credentials.access(refused=refused)
                 if self.before_request is not None:
                     await self.before_request(method)
-                headers = {"Content-Type": content_type, "Accept-Encoding": "identity"}
-                headers |= {"Authorization": access.authorization} if access.authorization else {}
+                sent = {"Accept-Encoding": "identity", **(headers or {})}
+                sent |= {"Authorization": access.authorization} if access.authorization else {}
                 asked_at = time.monotonic()
                 async with self._session.request(
                     method,
                     URL(access.server + path + _query(*(params or {}).items()), encoded=True),
                     data=data,
-                    headers=[*headers.items(), *access.impersonation],
+                    headers=[*sent.items(), *access.impersonation],
                     timeout=timeout,
                     ssl=access.tls,
                     server_hostname=access.server_name,

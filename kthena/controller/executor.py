@@ -139,7 +139,7 @@ class Executor:
         if write.verb == "delete":
             assert write.uid is not None
             try:
-                await client.delete(write.kind, namespace, write.name, write.uid)
+                await client.delete(write.kind, namespace, write.name, write.uid, metadata_only=True)
             except ApiError as error:
                 # Gone already, or the name is now another object's.
                 if error.status not in (404, 409):
@@ -150,12 +150,12 @@ class Executor:
             return
         assert write.body is not None
         if write.verb == "create":
-            result = await client.create(write.kind, namespace, write.body)
+            result = await client.create(write.kind, namespace, write.body, metadata_only=True)
         elif write.verb == "update":
-            result = await client.update(write.kind, namespace, write.body)
+            result = await client.update(write.kind, namespace, write.body, metadata_only=True)
         else:
-            metadata = write.body.get("metadata", {}) | {"uid": write.uid}
-            result = await client.patch(write.kind, namespace, write.name, write.body | {"metadata": metadata})
+            patch = write.body | {"metadata": write.body.get("metadata", {}) | {"uid": write.uid}}
+            result = await client.patch(write.kind, namespace, write.name, patch, metadata_only=True)
         self._expectations.wrote(write.kind, result)
         if write.companion is not None:
             self._outcomes.written[write.key] = (write.companion.digest, result["metadata"]["resourceVersion"])

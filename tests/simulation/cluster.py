@@ -126,27 +126,27 @@ class FaultyClient:
     async def get(self, kind, namespace, name):
         return clone(self._server.objects[kind].get(name))
 
-    async def create(self, kind, namespace, body, *, dry_run=False):
+    async def create(self, kind, namespace, body, *, dry_run=False, metadata_only=False):
         if dry_run or kind == EVENT:
             return body
         if body["metadata"]["name"] in self._server.objects[kind]:
             raise ApiError(409, "already exists")
         return await self._write("create", kind, body, lambda: self._server.put(kind, body))
 
-    async def update(self, kind, namespace, body):
+    async def update(self, kind, namespace, body, *, metadata_only=False):
         found = self._find(kind, body["metadata"]["name"], body["metadata"]["uid"])
         if found["metadata"]["resourceVersion"] != body["metadata"]["resourceVersion"]:
             raise ApiError(409, "the object has been modified")
-        return await self._write("update", kind, found, lambda: self._server.put(kind, body))
+        return await self._write("update", kind, body if kind == POD else found, lambda: self._server.put(kind, body))
 
-    async def patch(self, kind, namespace, name, patch, subresource=""):
+    async def patch(self, kind, namespace, name, patch, subresource="", *, metadata_only=False):
         if kind == EVENT:
             return patch
         found = self._find(kind, name, patch[0]["value"] if subresource else patch["metadata"]["uid"])
         patched = found | {"status": patch[1]["value"]} if subresource else merge_patch(found, patch)
         return await self._write("patch", kind, patched, lambda: self._server.put(kind, patched))
 
-    async def delete(self, kind, namespace, name, uid):
+    async def delete(self, kind, namespace, name, uid, *, metadata_only=False):
         return await self._write("delete", kind, self._find(kind, name, uid), lambda: self._server.delete(kind, name))
 
     def _find(self, kind, name, uid):

@@ -34,10 +34,10 @@ def passes(simulation, count):
 def refuse_creates(monkeypatch, refusal):
     create = FaultyClient.create
 
-    async def guarded(self, kind, namespace, body, *, dry_run=False):
+    async def guarded(self, kind, namespace, body, *, dry_run=False, **options):
         if kind == POD and (error := refusal(body["metadata"]["name"], dry_run)):
             raise error
-        return await create(self, kind, namespace, body, dry_run=dry_run)
+        return await create(self, kind, namespace, body, dry_run=dry_run, **options)
 
     monkeypatch.setattr(FaultyClient, "create", guarded)
 

@@ -56,10 +56,10 @@ def test_a_policy_that_refuses_what_a_log_says_does_not_block_recovery(monkeypat
     simulation = running(serving())
     before, update = uids(simulation), FaultyClient.update
 
-    async def guarded(self, kind, namespace, body):
+    async def guarded(self, kind, namespace, body, **options):
         if kind == CONFIG_MAP and "password" in str(body):
             raise ApiError(403, "denied: it looks like a secret")
-        return await update(self, kind, namespace, body)
+        return await update(self, kind, namespace, body, **options)
 
     monkeypatch.setattr(FaultyClient, "update", guarded)
     crash(simulation, "password=hunter2")

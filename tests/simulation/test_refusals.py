@@ -76,7 +76,7 @@ def test_a_deleted_revision_that_cannot_be_stored_again_heals_from_the_unedited_
 
 
 def test_the_status_counts_a_group_whose_deletion_is_refused(monkeypatch):
-    async def refuse(*_):
+    async def refuse(*_, **__):
         raise ApiError(403, "denied")
 
     simulation = running(version("v1"))
@@ -92,10 +92,10 @@ def test_the_status_counts_a_group_whose_deletion_is_refused(monkeypatch):
 def refuse(monkeypatch, verb, kind):
     allowed = getattr(FaultyClient, verb)
 
-    async def guarded(self, own, *arguments):
+    async def guarded(self, own, *arguments, **options):
         if own == kind:
             raise ApiError(403, "a policy denies it")
-        return await allowed(self, own, *arguments)
+        return await allowed(self, own, *arguments, **options)
 
     monkeypatch.setattr(FaultyClient, verb, guarded)
 
