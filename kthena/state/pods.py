@@ -1,10 +1,10 @@
 """What the planner knows of a pod: a few facts, read once when the pod changes."""
 
 import sys
-import zlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import lz4.block
 import orjson
 
 from kthena.api import names
@@ -74,7 +74,7 @@ class PodView:
     node: str
     ip: str
     restart_stamp: float
-    deflated: bytes
+    compressed: bytes
     """Its JSON, which would otherwise be most of the controller's memory."""
     devices: tuple[tuple[str, int], ...] | None = None
     """`held_devices` fills this in, since most pods are never asked."""
@@ -89,7 +89,8 @@ class PodView:
 
     @property
     def packed(self) -> bytes:
-        return zlib.decompress(self.deflated)
+        packed: bytes = lz4.block.decompress(self.compressed)
+        return packed
 
     @property
     def body(self) -> Object:
@@ -148,19 +149,11 @@ def view_pod(pod: Object) -> PodView:
         node=sys.intern(pod.get("spec", {}).get("nodeName", "")),
         ip=status.get("podIP", ""),
         restart_stamp=parse_time(annotations.get(names.RESTARTED_AT)) or 0.0,
-        deflated=_deflate(orjson.dumps(pod)),
+        compressed=lz4.block.compress(orjson.dumps(pod)),
     )
     if not ready and deadline is None:
         view.cause = _cause(pod, unwell if view.down or view.restarted else [])
     return view
-
-
-def _deflate(text: bytes) -> bytes:
-    # Setting up zlib's default tables takes longer than compressing a small pod.
-    if len(text) > 2**13:
-        return zlib.compress(text, 1)
-    deflater = zlib.compressobj(1, wbits=13, memLevel=5)
-    return deflater.compress(text) + deflater.flush()
 
 
 def _hook_keys(annotation: str | None) -> frozenset[str]:
