@@ -5,7 +5,7 @@ The rules are in `validation`, and the CRD is generated from here.
 """
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, WithJsonSchema
 from pydantic.alias_generators import to_camel
@@ -66,10 +66,6 @@ class PodTemplate(ApiModel):
     spec: PodSpec = {}
     """A pod spec."""
 
-    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
-        """Every revision's roles are copied for its hooks, and `copy` is many times slower than JSON."""
-        return self.model_copy(update={"metadata": self.metadata.model_copy(deep=True), "spec": clone(self.spec)})
-
 
 class Role(ApiModel):
     """One part of a group, such as prefill or decode."""
@@ -87,6 +83,17 @@ class Role(ApiModel):
     """Under RoleRollingUpdate: extra replicas of this role that each group may have."""
     partition: IntOrPercent | None = None
     """Under RoleRollingUpdate: how many of the first replicas keep their revision."""
+
+
+def copy_role(role: Role, **changes: object) -> Role:
+    """Shares nothing that a hook could edit. Each revision's roles are copied, and `deepcopy` is many times slower."""
+    templates = {"entry_template": role.entry_template, "worker_template": role.worker_template}
+    return role.model_copy(update={key: _copy_template(each) for key, each in templates.items() if each} | changes)
+
+
+def _copy_template(template: PodTemplate) -> PodTemplate:
+    metadata = template.metadata.model_copy(update={key: dict(value) for key, value in template.metadata})
+    return template.model_copy(update={"metadata": metadata, "spec": clone(template.spec)})
 
 
 class GangPolicy(ApiModel):

@@ -19,7 +19,7 @@ def go_json(value: Any) -> bytes:
 
 def _with_go_floats(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _with_go_floats(item) for key, item in value.items()}
+        return {key: item if isinstance(item, str) else _with_go_floats(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_with_go_floats(item) for item in value]
     if not isinstance(value, float):

@@ -143,8 +143,9 @@ class Reconciler:
             made = await self._plan(key, serving, tracked)
         if isinstance(made, Exception):
             return await self.status.stall(serving, tracked, _trouble_of(key, made))
-        # A large ModelServing takes long to plan, so it lets events gather for twice that long.
-        next_turn = time.perf_counter() + min(_MAX_REST_SECONDS, 2 * (time.perf_counter() - started))
+        # A large ModelServing takes long to plan, so it lets events gather for twice that long. A dry run causes none.
+        rest = 0 if made.dry_run else min(_MAX_REST_SECONDS, 2 * (time.perf_counter() - started))
+        next_turn = time.perf_counter() + rest
         self._log_crashes(key, tracked, made)
         result = await self._act(key, serving, tracked, made)
         return result._replace(rest=max(0.0, next_turn - time.perf_counter()))

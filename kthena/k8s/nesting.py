@@ -10,7 +10,7 @@ from typing import Any
 
 import orjson
 
-from kthena.k8s.objects import Object, Path, pack
+from kthena.k8s.objects import NESTED, Object, Path, pack
 
 MAX_DEPTH = 100
 """Of a manifest. A large CRD nests about 30 deep."""
@@ -45,7 +45,7 @@ def too_deep(value: Any, path: Path = ()) -> Path | None:
         return path
     items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
     for key, item in items:
-        if isinstance(item, dict | list) and (found := too_deep(item, (*path, key))):
+        if isinstance(item, NESTED) and (found := too_deep(item, (*path, key))):
             return found
     return None
 
@@ -76,7 +76,7 @@ def _is_readable(string: bytes) -> bool:
 
 
 def _cut_value(value: Any, levels: int) -> Any:
-    if not isinstance(value, dict | list):
+    if not isinstance(value, NESTED):
         return value
     if not levels:
         return orjson.Fragment(_MARK)

@@ -8,6 +8,8 @@ import orjson
 
 Object = dict[str, Any]
 Path = tuple[str | int, ...]
+NESTED = (dict, list)
+"""The JSON values that hold others. A walk that tests for these saves a call for each of the rest."""
 
 
 def canonical(value: Any) -> bytes:
@@ -31,9 +33,9 @@ def digest(value: Any) -> str:
 def without_nulls(value: Any) -> Any:
     """A copy in which `null` fields are absent, as the API server reads them."""
     if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+        return {key: without_nulls(x) if isinstance(x, NESTED) else x for key, x in value.items() if x is not None}
     if isinstance(value, list):
-        return [without_nulls(item) for item in value]
+        return [without_nulls(x) if isinstance(x, NESTED) else x for x in value]
     return value
 
 

@@ -5,8 +5,10 @@ from datetime import UTC, datetime
 
 def parse_time(text: str | None) -> float | None:
     """`None` for a missing value, and for text that is not a time with a zone."""
+    if not text:
+        return None
     try:
-        moment = datetime.fromisoformat(text or "")
+        moment = datetime.fromisoformat(text)
     except ValueError:
         return None
     return moment.timestamp() if moment.tzinfo else None

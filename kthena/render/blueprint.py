@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 
 from kthena.api import names
-from kthena.api.models import ModelServing, PluginScope, Role
+from kthena.api.models import ModelServing, PluginScope, Role, copy_role
 from kthena.api.names import IDENTITY_LABELS, Label
 from kthena.k8s.objects import Object, pack
 from kthena.k8s.variables import references
@@ -16,7 +16,6 @@ from kthena.plugins.cluster import Cluster
 from kthena.plugins.contexts import GroupContext, PodContext, RoleContext
 from kthena.plugins.pod_edits import containers
 from kthena.plugins.results import Pod
-from kthena.revisions.equality import role_hash
 from kthena.revisions.stored import Revision
 
 _NO_SCOPE = PluginScope()
@@ -44,7 +43,7 @@ class Blueprint:
         self.label = revision.label
         self.data = revision.data
         self.chain = chain
-        self._role_hashes = {role: value for role, value in revision.role_hashes.items() if value}
+        self._role_hashes = revision.role_hashes
         self._live = live
         self._counts = counts
         self._templates: dict[tuple[str, bool], bytes] = {}
@@ -60,7 +59,7 @@ class Blueprint:
             update: Object = {"replicas": self._counts.get(name, 1)}
             if live is not None:
                 update |= {key: getattr(live, key) for key in ("max_unavailable", "max_surge", "partition")}
-            roles[name] = shape.model_copy(update=update, deep=True)
+            roles[name] = copy_role(shape, **update)
         return roles
 
     @cached_property
@@ -96,7 +95,7 @@ class Blueprint:
 
     def unshaped_pod(self, ctx: PodContext) -> Pod:
         """The pod before any plugin has seen it."""
-        pod: Pod = orjson.loads(self._template(ctx.role_name, ctx.is_entry))
+        pod: Pod = orjson.loads(template := self._template(ctx.role_name, ctx.is_entry))
         replica = f"{ctx.group_name}-{ctx.role_id}"
         pod["metadata"]["name"] = f"{replica}-{ctx.worker_index}"
         pod["metadata"]["labels"] |= unit_labels(ctx)
@@ -109,7 +108,9 @@ class Blueprint:
             written = [entry for entry in container.get("env", ()) if str(entry.get("name")) not in injected]
             ours = [{"name": name, "value": value} for name, value in injected.items()]
             # Upstream puts ours last, where the kubelet cannot expand them in the template's own values.
-            is_used = any(name in injected for entry in written for name in references(entry.get("value")))
+            is_used = b"$(" in template and any(
+                name in injected for entry in written for name in references(entry.get("value"))
+            )
             container["env"] = ours + written if is_used else written + ours
         return pod
 
@@ -125,9 +126,8 @@ class Blueprint:
         return self._sizes[role, entry]
 
     def revision_labels(self, role: str) -> dict[str, str]:
-        if role not in self._role_hashes:
-            self._role_hashes[role] = role_hash(self.data, role)
-        return {Label.REVISION: self.label, Label.ROLE_TEMPLATE_HASH: self._role_hashes[role]}
+        role_hash = self._role_hashes.get(role) or self.data.role_hashes[role]
+        return {Label.REVISION: self.label, Label.ROLE_TEMPLATE_HASH: role_hash}
 
     def _template(self, role: str, entry: bool) -> bytes:
         if (role, entry) not in self._templates:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from math import ceil
 
-from kthena.api.models import ModelServing, ModelServingSpec, PluginScope
+from kthena.api.models import ModelServing, ModelServingSpec, PluginScope, copy_role
 from kthena.api.parsing import parse, without_roles
 from kthena.api.problems import Problem, located
 from kthena.api.validation import validate
@@ -76,7 +76,7 @@ def read_live(raw: Object, builder: ChainBuilder, cluster: Cluster, *, admitting
     raised = {} if problems else _ask_plugins(live, listed, cluster)
     if not live.problems:
         shaped_by = frozenset(instance.name for instance in listed.instances if instance.installed.shapes_pods)
-        roles = {role.name: role.model_copy(deep=True) for role in spec.template.roles}
+        roles = {role.name: copy_role(role) for role in spec.template.roles}
         data = RevisionData(spec.scheduler_name, tuple(spec.plugins), roles, shaped_by)
         counts = {role.name: role.replicas for role in data.roles.values()}
         trial = Blueprint(Revision("trial", 0, data), live.chain, live.serving, counts)

@@ -4,7 +4,6 @@ from collections.abc import Collection, Sequence
 from enum import IntEnum
 
 from kthena.api.models import PluginEntry
-from kthena.k8s.objects import digest
 from kthena.plugins.base import live_fields
 from kthena.plugins.chain_builder import ChainBuilder
 from kthena.plugins.instance import PluginInstance
@@ -74,17 +73,6 @@ def same_revision(left: RevisionData, right: RevisionData, builder: ChainBuilder
         and (role.worker_template is None) == (right.roles[name].worker_template is None)
         for name, role in left.roles.items()
     )
-
-
-def role_hash(data: RevisionData, role: str) -> str:
-    """A label that tells people one role's templates apart. Nothing is decided by it."""
-    (shape,) = (each for each in data.json["data"] if each["name"] == role)
-    plugins = [
-        entry.to_json()
-        for entry in data.plugins
-        if entry.name in data.shaped_by and (entry.scope is None or entry.scope.covers(role))
-    ]
-    return digest([shape, data.scheduler_name, plugins])[:10]
 
 
 def instances_for(data: RevisionData, live: Sequence[PluginInstance], builder: ChainBuilder) -> list[PluginInstance]:

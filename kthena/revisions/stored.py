@@ -71,6 +71,15 @@ class RevisionData:
         return pack({**self.chain_json(), "data": roles})
 
     @cached_property
+    def role_hashes(self) -> dict[str, str]:
+        """For each role, a label that tells people its templates apart. Nothing is decided by it."""
+        hashes, shaping = {}, [entry for entry in self.plugins if entry.name in self.shaped_by]
+        for shape in self.json["data"]:
+            plugins = [each.to_json() for each in shaping if each.scope is None or each.scope.covers(shape["name"])]
+            hashes[shape["name"]] = digest([shape, self.scheduler_name, plugins])[:10]
+        return hashes
+
+    @cached_property
     def written_digest(self) -> str:
         """Changes with the text of the spec, and with nothing else."""
         return digest({**self.json, "shapedBy": None})

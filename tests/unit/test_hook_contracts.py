@@ -203,6 +203,19 @@ def test_a_pod_that_a_hook_spoils_is_blamed_on_that_hook(edit, cause):
         )
 
 
+def test_a_hook_that_edits_the_templates_it_is_shown_changes_no_pod_and_no_revision():
+    def meddle(self, ctx):
+        for each in (ctx.role.entry_template, ctx.role.worker_template):
+            each.metadata.labels["meddled"] = each.metadata.annotations["meddled"] = "yes"
+            each.spec["containers"][0]["image"] = "meddled"
+
+    manifest = serving(role(workers=1), replicas=2, plugins=[plugin("odd")])
+
+    rendered = render(manifest, {"odd": implementing("on_pod_create", meddle)})
+
+    assert len(rendered.pods) == 4 and "meddled" not in str(rendered.objects)
+
+
 def test_a_slow_pure_hook_is_logged_by_name(caplog, monkeypatch):
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
     monkeypatch.setattr(instance, "time", clock)

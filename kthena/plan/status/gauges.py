@@ -1,12 +1,13 @@
 """What the metrics say of one ModelServing."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kthena.plan.status.findings import Progress
 from kthena.plan.units import Group, Replica
 from kthena.state.devices import held_devices
+from kthena.state.pods import PodView
 
 _STATES = ("available", "starting", "failing", "draining", "terminating")
 
@@ -17,8 +18,13 @@ class Gauges(NamedTuple):
     wanted: Mapping[str, int] = {}
     serving: Mapping[str, int] = {}
     """Both are replicas by role."""
-    idle_devices: Mapping[str, int] = {}
+    idle_pods: Sequence[PodView] = ()
     rollout: str = ""
+
+    @property
+    def idle_devices(self) -> Mapping[str, int]:
+        """Worked out for a scrape, since it reads each pod's JSON and plans are far more frequent."""
+        return held_devices(self.idle_pods)
 
 
 def gauges(state: Progress, rollout: str) -> Gauges:
@@ -33,7 +39,7 @@ def gauges(state: Progress, rollout: str) -> Gauges:
         groups={name: counts[name] for name in _STATES},
         wanted=dict(state.wanted),
         serving={role: state.available[role] - out[role] for role in {**state.wanted, **state.available}},
-        idle_devices=dict(held_devices(pod for _, each in idle for pod in each.pods.values())),
+        idle_pods=tuple(pod for _, each in idle for pod in each.pods.values()),
         rollout=rollout,
     )
 
