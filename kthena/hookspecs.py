@@ -261,7 +261,7 @@ def steer_rollout(rollout: Rollout, ctx: ServingContext) -> Step | None:
 def pace_roles(ctx: ServingContext) -> Pace | None:
     """Limits a `RoleRollingUpdate` over all groups, going by `ctx.roles`. Of several answers, the lowest limits count.
 
-    It is called on every pass while replicas are left to replace. After a failure, only unready ones are replaced.
+    It is called on every pass until no outdated or surge replica is left. After a failure, only unready ones go.
     """
 
 

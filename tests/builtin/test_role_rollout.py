@@ -52,6 +52,20 @@ def test_the_limits_hold_throughout_and_every_rollout_ends(seed):
     assert updated(simulation) == totals
 
 
+@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize("surge", [1, 2])
+def test_a_surge_that_goes_before_the_last_replacement_is_ready_waits_for_its_groups_turn(count, surge):
+    settings = {"counts": (count, 1), "budget": {"maxUnavailable": 1, "maxSurge": surge}, "maxUnavailableGroups": 1}
+    simulation = running(paced(**settings))
+
+    simulation.server.apply(paced("v2", **settings))
+
+    for _ in each_state(simulation):
+        have = Counter(group for group, name, _ in ready(simulation) if name == "prefill")
+        assert sum(have[f"llm-{n}"] < count for n in range(3)) <= 1
+    assert updated(simulation) == {"prefill": 3 * count} and len(simulation.server.pods) == 3 * (count + 1)
+
+
 def test_without_it_a_role_goes_down_in_every_group_at_once(tmp_path):
     def fewest_serving(chain):
         old, new = (paced(tag, counts=(1, 1), maxUnavailableGroups="34%") for tag in ("v1", "v2"))

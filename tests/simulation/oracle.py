@@ -1,6 +1,7 @@
 """The invariants, checked before each write. They are worked out from pods and specs, not by the planner's code."""
 
 from collections import Counter, defaultdict
+from fractions import Fraction
 from typing import NamedTuple
 
 from kthena import MODEL_SERVING, Label
@@ -78,16 +79,25 @@ def is_labelled(pod):
     return Label.SERVING in pod["metadata"]["labels"]
 
 
-def serving_replicas(pods):
-    """How many replicas serve, by group and role: all their pods are Ready, and the entry has the serving label."""
+def is_current(spec, pod):
+    return (place(pod)[1], *made_from(pod)) in shapes(spec)
+
+
+def serving_places(pods):
+    """The replicas that serve: all their pods are Ready, and the entry has the serving label."""
     members = defaultdict(list)
     for pod in filter(is_ready, pods):
         members[place(pod)].append(pod)
-    return Counter(
-        where[:2]
+    return {
+        where
         for where, found in members.items()
         if len(found) == made_from(found[0])[1] and any(map(is_labelled, found))
-    )
+    }
+
+
+def serving_replicas(pods):
+    """How many replicas serve, by group and role."""
+    return Counter(where[:2] for where in serving_places(pods))
 
 
 def serving_groups(pods):
@@ -95,6 +105,17 @@ def serving_groups(pods):
     replicas = serving_replicas(pods)
     roles = {place(pod)[0]: pod["metadata"]["annotations"][ROLES].split() for pod in pods if is_ready(pod)}
     return {group for group, needed in roles.items() if all(replicas[group, role] for role in needed)}
+
+
+def check_skew(spec, pods, role, totals):
+    """One more replica of `role` is about to be updated."""
+    skew = Fraction(config_of(spec, "role-rollout")["maxSkewPercent"], 100)
+    current = [pod for pod in pods if is_current(spec, pod) and "deletionTimestamp" not in pod["metadata"]]
+    begun, done = (Counter(x[1] for x in set(map(place, each))) for each in (current, filter(is_ready, current)))
+    for slow in {place(pod)[1] for pod in pods if not is_current(spec, pod)} & (totals.keys() - {role}):
+        share = Fraction(done[slow], totals[slow])
+        limit = max(int((share + skew) * totals[role]), int(share * totals[role]) + 1)
+        assert share >= 1 or begun[role] < limit, f"broke maxSkewPercent: {role} ran ahead of {slow}"
 
 
 def ordinal(name):
@@ -112,6 +133,8 @@ class Oracle:
         self._deleted, self._forfeit, self._cold = set(), set(), set()
         self._disturbed, self._left_traffic = set(), {}
         self._stuck = set()
+        self._sizes = defaultdict(set)
+        """Every count that the groups, and each role, have had."""
 
     def edited(self, serving, *, valid):
         generation, spec = serving["metadata"]["generation"], serving["spec"]
@@ -128,6 +151,7 @@ class Oracle:
             surge = limits(spec, role).max_surge if role or not by_role(spec) else 0
             if is_autoscaled(spec, key):
                 continue
+            self._sizes[key].add(desired)
             self._ceilings[key] = max(self._ceilings.get(key, 0), desired + surge)
             self._lowered |= {key} if desired < self._desired.get(key, 0) else set()
             self._desired[key] = desired
@@ -155,7 +179,7 @@ class Oracle:
         return [pod for pod in server.pods.values() if controller_uid(pod) == owner]
 
     def before_write(self, verb, kind, subject):
-        """For a patch, `subject` is the object as the patch will leave it."""
+        """For a patch, and for a pod's update, `subject` is the object as the write will leave it."""
         serving = self.simulation.server.objects[MODEL_SERVING][KEY[1]]
         if kind == CLAIM:
             assert verb != "delete" and not controller_uid(subject), "put a retained claim at risk"
@@ -188,6 +212,7 @@ class Oracle:
             self._check_warm(subject)
         elif not is_labelled(subject) and is_labelled(self.simulation.server.pods[name]):
             self._check_loss(spec, subject, deleting=False)
+            self._check_pace(spec, subject)
             self._left_traffic[uid(subject)] = self.simulation.server.now
 
     def _check_drained(self, spec, victim):
@@ -266,6 +291,24 @@ class Oracle:
             if role is None or len(left) < role["replicas"] or is_autoscaled(spec, role_name):
                 self.forfeit(group)
 
+    def _check_pace(self, spec, entry):
+        """Under `role-rollout`, a replica is about to leave traffic."""
+        config, pods = config_of(spec, "role-rollout"), self._known_pods()
+        if not config or len(self._sizes[None]) > 1 or uid(entry) in self._forfeit:
+            return
+        # No pod shows whether it is of a scale-up, which is not paced. So only roles that keep their size count.
+        first = {name for name, *_ in self._templates[0]}
+        roles = [each for each in spec["template"]["roles"] if each["name"] in first]
+        counts = {each["name"]: each["replicas"] for each in roles if len(self._sizes[each["name"]]) == 1}
+        (group, role, _), have = place(entry), serving_replicas(pods)
+        # With a surge up, nothing is lost.
+        if role not in counts or place(entry) not in serving_places(pods) or have[group, role] > counts[role]:
+            return
+        short = {each for each, *_ in map(place, pods) if any(have[each, name] < n for name, n in counts.items())}
+        assert group in short or len(short) < config["maxUnavailableGroups"], "broke maxUnavailableGroups"
+        if not (is_current(spec, entry) or any(each["partition"] for each in roles)):
+            check_skew(spec, pods, role, {name: n * spec["replicas"] for name, n in counts.items()})
+
     def protected(self, spec):
         """What the units in the partition were made from, in its order. Nothing while there are extra units."""
         made, positions = defaultdict(lambda: defaultdict(set)), self._stand_in_positions()
@@ -305,7 +348,7 @@ class Oracle:
             assert len(replicas) == max(len(groups), scale["spec"]["replicas"]), "missed a role's total"
         if self._stuck:
             # A stand-in keeps its place in the partition, whatever its ordinal.
-            outdated = {place(pod) for pod in pods if (place(pod)[1], *made_from(pod)) not in shapes(spec)}
+            outdated = {place(pod) for pod in pods if not is_current(spec, pod)}
             fleets = Counter(each[:2] for each in outdated) if by_role(spec) else {0: len({g for g, *_ in outdated})}
             partition = limits(spec, spec["template"]["roles"][0] if by_role(spec) else None).partition
             assert max(fleets.values(), default=0) <= partition, "did not end on the last template"

@@ -20,6 +20,7 @@ from kthena.plan import drain, scaling
 from kthena.plan.cache import Cache
 from kthena.plan.planner import plan, status_after
 from kthena.state.snapshot import Outcome
+from plugins_builtin import role_rollout
 from plugins_builtin.autoscaler.role_scale import ROLE_SCALE
 from tests.builtin.test_volume_claims import claim
 from tests.simulation.cluster import KEY, Simulation
@@ -44,12 +45,13 @@ shapes = st.tuples(st.sampled_from(["v1", "v2", "v3", "bad"]), st.integers(0, 1)
 faults = st.lists(st.sampled_from(["ok"] * 4 + ["refused", "dropped", "unanswered", "crash"]), max_size=10)
 some = st.integers(0, 1000)
 CHILDREN = [POD, CONFIG_MAP, CONTROLLER_REVISION, SERVICE, POD_GROUP]
+PACED = plugin("role-rollout", maxUnavailableGroups=1, maxSkewPercent=25)
 EXTRAS = [
     plugin("in-place-update"),
     plugin("start-order", after={"a": ["b"]}, workersAfterEntry="Running"),
     plugin("volume-claims", templates=[claim()]),
     plugin("autoscaler", {"roles": ["b"]}, maxReplicas=20),
-    plugin("role-rollout", maxUnavailableGroups=1, maxSkewPercent=25),
+    PACED,
     plugin("node-failover"),
 ]
 
@@ -390,3 +392,26 @@ def test_a_broken_planner_is_caught(monkeypatch, module, name, broken, complaint
 
     with pytest.raises(AssertionError, match=complaint):
         run_state_machine_as_test(machine("groups", without=slow, offered=()), settings=until_caught)
+
+
+@pytest.mark.parametrize(
+    ("name", "broken", "image_of_b", "complaint"),
+    [
+        ("groups_in", lambda limit, groups: limit + 1, "v1", "broke maxUnavailableGroups"),
+        ("_limits", lambda roles, skew: (), "bad", "broke maxSkewPercent"),
+    ],
+    ids=["groups", "skew"],
+)
+def test_a_broken_pace_is_caught(monkeypatch, name, broken, image_of_b, complaint):
+    def roll():
+        run = machine("roles", offered=[PACED])()
+        run.start(replicas=2, budget=(1, 0, 0), policy="RoleRecreate", hooked=False, extras=[True])
+        run.shapes = {"a": ("v2", 1), "b": (image_of_b, 0)}
+        run.apply()
+        run.simulation.run()
+
+    roll()
+    monkeypatch.setattr(role_rollout, name, broken)
+
+    with pytest.raises(AssertionError, match=complaint):
+        roll()

@@ -34,7 +34,7 @@ def within(allowance: Allowance | None, group: Group, decisions: Sequence[Decisi
 def pace(ctx: PlanContext, strategy: Strategy, groups: Fleet[Group], effects: Effects) -> Allowance | None:
     """`None` where nothing limits the rollout."""
     is_paced = ctx.may_roll and ctx.rules.mixes_revisions and ctx.chain.implementing("pace_roles")
-    if not (is_paced and strategy.has_work(groups)):
+    if not (is_paced and (strategy.has_work(groups) or _has_surge(groups))):
         return None
     paces, errors = ctx.chain.pace_roles(serving_context(ctx, groups))
     effects.hook_failed(*errors)
@@ -50,8 +50,10 @@ def pace(ctx: PlanContext, strategy: Strategy, groups: Fleet[Group], effects: Ef
         for decision in roll_decisions(ctx, strategy, group):
             if (role := _role_of_step(group, decision)) is None:
                 continue
-            needs_turn = decision.action is Action.REPLACE and group.ordinal not in open_groups
-            if limit := next((x for x in paces if started[role] >= x.most_updated.get(role, started[role] + 1)), None):
+            needs_turn = decision.action is not Action.CREATE and group.ordinal not in open_groups
+            updates = decision.action is not Action.REMOVE
+            reached = (x for x in paces if updates and started[role] >= x.most_updated.get(role, started[role] + 1))
+            if limit := next(reached, None):
                 waits.setdefault(role, limit.waiting.get(role, "a plugin's limit to rise"))
             elif needs_turn and most_groups is not None and len(open_groups) >= most_groups:
                 busy = ", ".join(map(ctx.group_name, sorted(open_groups)[:5]))
@@ -59,17 +61,24 @@ def pace(ctx: PlanContext, strategy: Strategy, groups: Fleet[Group], effects: Ef
             else:
                 open_groups |= {group.ordinal} if needs_turn else set()
                 allowance[group.ordinal, role] += 1
-                started[role] += 1
+                started[role] += updates
     effects.holds += (Hold("RolesUpdated", "Paced", role, f"{role} waits for {why}") for role, why in waits.items())
     return allowance
 
 
 def _role_of_step(group: Group, decision: Decision) -> str | None:
-    """`None` for what is never held back: clearing a surge away, and replacing what serves nobody."""
+    """`None` for what is never held back: stopping what serves nobody, and a surge that its role can do without."""
     assert decision.replica is not None
-    is_ready = any(each.ready for each in group.replicas if each.id == decision.replica)
-    is_step = decision.action is Action.CREATE or (decision.action is Action.REPLACE and is_ready)
-    return decision.replica[0] if is_step else None
+    role, action = decision.replica[0], decision.action
+    replicas = group.roles[role]
+    is_ready = any(each.ready for each in replicas.units if each.id == decision.replica)
+    if action is Action.REMOVE and sum(each.available for each in replicas.regular) >= replicas.budget.desired:
+        return None
+    return role if action is Action.CREATE or is_ready else None
+
+
+def _has_surge(groups: Fleet[Group]) -> bool:
+    return any(replica.surge for group in groups.staying for replica in group.staying)
 
 
 def _is_down(group: Group) -> bool:
