@@ -33,7 +33,6 @@ async def one_round(options: argparse.Namespace, number: int) -> dict[str, float
         await measure(f"controller/{size}", scenarios.controller(size, command, with_neighbours=size >= 10_000))
         if command is None and size == 1000:
             await measure(f"in place/{size}", scenarios.in_place(size))
-            await measure(f"floor in place/{size}", scenarios.floor_in_place(size))
         if not options.quick and (size < 10_000 or number == 0):
             await measure(f"statefulset/{size}", scenarios.stateful_set(size, max(60, _PATIENCE * floor["roll"])))
     for count in options.model_servings:

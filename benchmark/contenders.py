@@ -76,9 +76,6 @@ class Floor(Contender):
     async def roll(self) -> None:
         await self.ask("roll")
 
-    async def patch(self) -> None:
-        await self.ask("patch")
-
 
 class Controller(Contender):
     """Ours, or any command that takes `--kubeconfig`."""

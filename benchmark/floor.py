@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 import aiohttp
 import orjson
@@ -15,7 +15,6 @@ from benchmark.workload import NAMESPACE, POD_GROUP, SERVICE, group_objects
 from kthena.client.credentials import Credentials
 from kthena.k8s.kinds import POD
 from kthena.k8s.objects import Object, find_condition
-from kthena.sandbox.pod_status import has_new_image
 
 CONCURRENCY = 16
 _KINDS = {kind.kind: kind for kind in (POD, SERVICE, POD_GROUP)}
@@ -29,8 +28,7 @@ class Floor:
         self._seen: defaultdict[tuple[str, str], asyncio.Event] = defaultdict(asyncio.Event)
 
     async def _send(self, method: str, path: str, body: bytes | None = None) -> None:
-        headers = {"Content-Type": "application/merge-patch+json"} if method == "PATCH" else None
-        async with self._slots, self._session.request(method, path, data=body, headers=headers) as response:
+        async with self._slots, self._session.request(method, path, data=body) as response:
             await response.read()
             response.raise_for_status()
 
@@ -44,17 +42,11 @@ class Floor:
         await asyncio.gather(*(work() for _ in range(CONCURRENCY)))
 
     async def roll(self, groups: list[Group]) -> None:
-        await self._within_budget(groups, self._replace)
-
-    async def patch(self, groups: list[Group]) -> None:
-        await self._within_budget(groups, self._patch)
-
-    async def _within_budget(self, groups: list[Group], update: Callable[[Group], Awaitable[None]]) -> None:
         budget = asyncio.Semaphore(max(1, len(groups) // 4))
 
         async def until_ready(group: Group) -> None:
             async with budget:
-                await update(group)
+                await self._replace(group)
                 await self._until("ready", group)
 
         self._seen.clear()
@@ -64,14 +56,6 @@ class Floor:
         await asyncio.gather(*(self._send("DELETE", _KINDS[kind].path(NAMESPACE, name)) for kind, name, _ in group))
         await self._until("gone", group)
         await self.create([group])
-
-    async def _patch(self, group: Group) -> None:
-        async def send(name: str, body: bytes) -> None:
-            self._seen["patched", name].set()
-            patch = {"spec": {"containers": orjson.loads(body)["spec"]["containers"]}}
-            await self._send("PATCH", POD.path(NAMESPACE, name), orjson.dumps(patch))
-
-        await asyncio.gather(*(send(name, body) for kind, name, body in group if kind == POD.kind))
 
     async def _until(self, state: str, group: Group) -> None:
         for name in (name for kind, name, _ in group if kind == POD.kind):
@@ -92,10 +76,9 @@ class Floor:
 
     def _note(self, change: str, pod: Object) -> None:
         name = pod["metadata"]["name"]
-        is_patched = self._seen["patched", name].is_set() and not has_new_image(pod)
         if change == "DELETED":
             self._seen["gone", name].set()
-        elif is_patched or (self._seen["gone", name].is_set() and find_condition(pod, "Ready")):
+        elif self._seen["gone", name].is_set() and find_condition(pod, "Ready"):
             self._seen["ready", name].set()
 
     async def list_pods(self) -> None:

@@ -24,7 +24,6 @@ def _one_model_serving(sizes: Sequence[int]) -> Iterator[Row]:
             yield Row(f"{what}: StatefulSet, pods alone", f"statefulset/{size}/{figure}", floor, " x floor")
             yield Row(f"{what}: the floor", floor, unit=" s")
     yield Row("Roll 1,000 pods in place", "in place/1000/roll", "floor/1000/roll", " x floor")
-    yield Row("Roll 1,000 pods in place: bare patches", "floor in place/1000/roll", "floor/1000/roll", " x floor")
     yield Row("Roll 10,000 pods, against 1,000", "controller/10000/roll", "controller/1000/roll", " x")
     yield Row("Roll 10,000 pods, against 1,000: the floor", "floor/10000/roll", "floor/1000/roll", " x")
     for size in (size for size in sizes if size >= 1000):

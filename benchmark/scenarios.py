@@ -206,13 +206,6 @@ async def in_place(pods: int) -> Figures:
         return {"roll": await bring(subject, "roll", ["llm"], pods // GROUP_PODS)}
 
 
-async def floor_in_place(pods: int) -> Figures:
-    async with warmed_up(Floor) as bare:
-        await bring(bare, "create", ["llm"], pods // GROUP_PODS)
-        await bare.ask("watch")
-        return {"roll": await bring(bare, "patch", ["llm"], pods // GROUP_PODS)}
-
-
 async def plugin_cpu(pods: int, plugins: int) -> Figures:
     """The controller's CPU for a bring-up and a rollout, against the API server's. That cancels the machine's speed."""
     command = kthena_command("run", workload.TRIVIAL_PLUGIN)

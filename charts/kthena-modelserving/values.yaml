@@ -68,6 +68,7 @@ rules:
     resources:
     - configmaps
     - persistentvolumeclaims
+    - pods
     - serviceaccounts
     - services
     verbs:
@@ -86,17 +87,6 @@ rules:
     - create
     - list
     - patch
-  - apiGroups:
-    - ''
-    resources:
-    - pods
-    verbs:
-    - create
-    - delete
-    - get
-    - list
-    - patch
-    - watch
   - apiGroups:
     - apps
     resources:

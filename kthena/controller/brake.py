@@ -103,7 +103,7 @@ class Brake:
         if write.kind == POD and write.verb == "create":
             return write.key, self._edit
         if write.kind == POD:
-            # Only the same patch twice in a row is a repeat. A pod may join and leave traffic any number of times.
+            # Only the same change twice in a row is a repeat. A pod may join and leave traffic any number of times.
             return write.uid, (self._edit, digest(write.body["metadata"] | {"resourceVersion": None}))
         cause = self._edit, self._progress
         if write.verb == "create" and write.companion:

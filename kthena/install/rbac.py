@@ -23,7 +23,7 @@ def rules(registry: Registry, *, namespaced: bool) -> list[Object]:
     allow(MODEL_SERVING, "patch", subresource="/status")
     # Owner references that block deletion need this where OwnerReferencesPermissionEnforcement is on.
     allow(MODEL_SERVING, "update", subresource="/finalizers")
-    allow(POD, *_READ, "create", "patch", "delete")
+    allow(POD, *_WRITE)
     allow(CONTROLLER_REVISION, *_READ, "create", "patch", "delete")
     allow(CONFIG_MAP, *_WRITE)
     allow(EVENT, "create", "patch", "list")

@@ -162,9 +162,9 @@ class Simulator:
             sent = {key: value for key, value in body["metadata"].items() if key not in _SET_BY_SERVER}
             self.created[write.key] = clone(body | {"metadata": sent})
             self.created[write.key].pop("status", None)
-        elif (spec := write.body.get("spec")) and body["spec"] != self.world.body(POD, write.name)["spec"]:
+        elif body["spec"] != self.world.body(POD, write.name)["spec"]:
             # An update in place: its containers start again.
-            self.created[write.key] = merge_patch(self.created[write.key], {"spec": spec})
+            self.created[write.key] = merge_patch(self.created[write.key], {"spec": body["spec"]})
             body.pop("status", None)
         if write.verb == "create":
             body["metadata"] |= {"uid": f"uid-{next(self._versions)}", "creationTimestamp": format_time(self.now)}

@@ -80,7 +80,7 @@ class Write:
     @property
     def stops_pod(self) -> bool:
         """It deletes a pod, or changes its images."""
-        return self.kind == POD and (self.body is None or (self.verb == "patch" and "spec" in self.body))
+        return self.kind == POD and self.verb in ("delete", "update")
 
     def __str__(self) -> str:
         return f"{self.verb} {self.kind.kind} {self.name}"

@@ -1,6 +1,6 @@
 """Turns replacements into updates in place, where only images change and a plugin allows it.
 
-Such a unit is budgeted and drained like any that is replaced. Its pods are then patched where they would be deleted.
+Such a unit is budgeted and drained like any that is replaced. Its pods are then updated where they would be deleted.
 """
 
 from dataclasses import replace
@@ -68,7 +68,7 @@ def _deadlines(
             if not (limit := ctx.chain.update_in_place(about)):
                 return {}
             limits.append(limit)
-    # A try whose patches were all refused is decided again, and keeps its deadline.
+    # A try whose updates were all refused is decided again, and keeps its deadline.
     tries = (each.record.in_place for each in replicas if each.revision != target)
     earlier = [deadline for revision, deadline in filter(None, tries) if revision == target]
     deadline = min(earlier, default=ceil(ctx.now + max(limits, default=0)))

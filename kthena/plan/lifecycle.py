@@ -17,7 +17,7 @@ class Phase(Enum):
     DRAINING = auto()
     """Its pods run, and are kept out of traffic."""
     STOPPING = auto()
-    """Its pods and companions are being deleted, or its pods are being patched to another revision."""
+    """Its pods and companions are being deleted, or its pods are being updated to another revision."""
     GONE = auto()
     """Nothing is left. Its teardown says whether a unit takes its place, and on which revision."""
 
@@ -30,7 +30,7 @@ class Trigger(Enum):
     """A new plan finds all its pods still running. The controller may have stopped right after recording the
     decision, and what the budget allowed then it may not allow now."""
     UNTOUCHED_AFTER_DRAIN = auto()
-    PATCHED = auto()
+    UPDATED = auto()
     """All its pods have the other revision's images."""
     EMPTY = auto()
     """Its last pod and companion are gone."""
@@ -47,7 +47,7 @@ TRANSITIONS = {
     (Phase.STOPPING, Trigger.STOP): Phase.STOPPING,
     (Phase.STOPPING, Trigger.UNTOUCHED): Phase.SERVING,
     (Phase.STOPPING, Trigger.UNTOUCHED_AFTER_DRAIN): Phase.DRAINING,
-    (Phase.STOPPING, Trigger.PATCHED): Phase.SERVING,
+    (Phase.STOPPING, Trigger.UPDATED): Phase.SERVING,
     (Phase.STOPPING, Trigger.EMPTY): Phase.GONE,
 }
 

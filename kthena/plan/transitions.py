@@ -108,33 +108,33 @@ def spare_retained(ctx: PlanContext, group: Group, *, groups_are_short: bool) ->
 
 
 def finish_in_place(ctx: PlanContext, group: Group, effects: Effects) -> Group:
-    """Puts the units whose pods have all been patched on their new revision. At the deadline, they are replaced."""
+    """Puts the units whose pods have all been updated on their new revision. At the deadline, they are replaced."""
     moving = [(each, *each.record.in_place) for each in group.replicas if each.moves_to and each.record.in_place]
     if not moving:
         return group
-    patched = {each.id: _patched(each, target) for each, target, _ in moving if _is_patched(each)}
-    late = [each for each, _, deadline in moving if each.id not in patched and not effects.waits_until(deadline)]
+    updated = {each.id: _updated(each, target) for each, target, _ in moving if _is_updated(each)}
+    late = [each for each, _, deadline in moving if each.id not in updated and not effects.waits_until(deadline)]
     observed, target = group.observed, moving[0][1]
     if group.teardown is None:
-        observed = observed.with_replicas(patched | {each.id: each.record._replace(in_place=None) for each in late})
+        observed = observed.with_replicas(updated | {each.id: each.record._replace(in_place=None) for each in late})
     elif late:
         observed = observed.with_replicas({each.id: each.record._replace(in_place=None) for each, _, _ in moving})
         # A replacement would come back on the update revision, which a rollback is leaving.
         why = Teardown.UPDATE if target == ctx.update else Teardown.REMOVE
         observed = observed._replace(record=after(observed.record, Trigger.STOP, why=why))
-    elif all(x.id in patched or x.record.abandoned or not (x.pods or x.moves_to) for x in group.replicas):
-        record = after(observed.record, Trigger.PATCHED)._replace(revision=target, replicas=())
+    elif all(x.id in updated or x.record.abandoned or not (x.pods or x.moves_to) for x in group.replicas):
+        record = after(observed.record, Trigger.UPDATED)._replace(revision=target, replicas=())
         abandoned = {each.id: each.record for each in group.replicas if each.record.abandoned}
-        observed = observed._replace(record=record).with_replicas(patched | abandoned)
+        observed = observed._replace(record=record).with_replicas(updated | abandoned)
     return group if observed.record == group.observed.record else assess_group(ctx, observed)
 
 
-def _is_patched(replica: Replica) -> bool:
+def _is_updated(replica: Replica) -> bool:
     return all(pod.revision == replica.moves_to or pod.terminating for pod in replica.pods.values())
 
 
-def _patched(replica: Replica, revision: str) -> ReplicaRecord:
-    record = after(after(replica.record, Trigger.PATCHED), Trigger.RESUME)
+def _updated(replica: Replica, revision: str) -> ReplicaRecord:
+    record = after(after(replica.record, Trigger.UPDATED), Trigger.RESUME)
     return record._replace(
         revision=revision, health=Failures(forgiven=record.health.forgiven, unknown=record.health.unknown)
     )

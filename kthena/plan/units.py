@@ -66,7 +66,7 @@ class Replica(Unit):
     size: int
     causes: Sequence[Trouble]
     moves_to: str | None
-    """The revision that its pods are being patched to, in place of their deletion."""
+    """The revision that its pods are being updated to, in place of their deletion."""
 
     @property
     def id(self) -> ReplicaId:
@@ -74,7 +74,7 @@ class Replica(Unit):
 
     @property
     def intact(self) -> bool:
-        """No pod is missing, terminating or patched to another revision."""
+        """No pod is missing, terminating or updated to another revision."""
         pods = self.pods.values()
         is_begun = self.moves_to not in (None, self.revision) and any(pod.revision == self.moves_to for pod in pods)
         return not (self.missing or is_begun or any(pod.terminating for pod in pods))

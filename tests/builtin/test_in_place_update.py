@@ -2,8 +2,9 @@ import pytest
 
 from kthena import MODEL_SERVING, Plugin, container, hookimpl
 from kthena.api import names
-from kthena.k8s.kinds import POD
+from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
 from kthena.plugins.registry import Registry
+from kthena.state.in_place import ImageUpdate
 from kthena.testing import check_contract
 from tests.simulation import cluster
 from tests.simulation.cluster import KEY, is_ready
@@ -98,7 +99,7 @@ def test_a_strategy_that_loses_no_capacity_still_loses_none(also, spec):
     assert decode_images(simulation) == {"app:v2"}
 
 
-def test_a_replica_drains_first_is_patched_whole_and_is_warmed_again():
+def test_a_replica_drains_first_is_updated_whole_and_is_warmed_again():
     chain = plugin("routed", drainSeconds=10), plugin("warm")
     simulation = running(model("v1", *chain, groups=1))
     simulation.server.apply(model("v2", *chain, groups=1))
@@ -191,7 +192,7 @@ def test_a_partition_holds_and_a_restart_still_replaces():
     assert not uids(simulation).items() & before.items() and decode_images(simulation) == {"app:v3"}
 
 
-def test_a_real_server_takes_the_patch_and_nothing_is_deleted(site):
+def test_a_real_server_takes_the_update_and_nothing_is_deleted(site):
     check_contract(model())
     site.up(model())
     before, history = site.uids(), site.history()
@@ -233,6 +234,40 @@ def test_an_unchanged_role_may_crash_while_its_group_is_updated():
 
     assert not any("deletionTimestamp" in pod["metadata"] for pod in simulation.server.pods.values())
     assert uids(simulation) == before
+
+
+def test_a_restart_that_the_controller_has_yet_to_see_is_not_taken_for_the_updates():
+    simulation, name = running(model(groups=1)), "llm-0-decode-0-0"
+    before = uids(simulation)
+    pod = simulation.server.pods[name]
+    restarted = pod["status"]["containerStatuses"][0] | {"restartCount": 1, "containerID": "containerd://second"}
+    simulation.server.put(POD, pod | {"status": pod["status"] | {"containerStatuses": [restarted]}})
+    simulation.server.apply(model("v2", groups=1))
+
+    for _ in ("the dry run", "the updates"):
+        simulation.caches.deliver({MODEL_SERVING, CONTROLLER_REVISION, CONFIG_MAP})
+        simulation.reconcile()
+    assert [image(simulation.server.pods[each]) for each in (name, "llm-0-decode-0-1")] == ["app:v1", "app:v2"]
+
+    simulation.quiesce()
+    assert ImageUpdate.of(simulation.server.pods[name]).restarts == {restarted["name"]: 2}
+    assert simulation.status["availableReplicas"] == 0 and condition(simulation, "Reconciled")["status"] == "True"
+    simulation.settle()
+    assert uids(simulation) == before and simulation.status["availableReplicas"] == 1
+
+
+def test_a_real_server_keeps_what_others_have_put_on_a_pod(site):
+    site.up(model(groups=1))
+    theirs = {"labels": {"team": "a"}, "annotations": {"note": "b"}}
+    site.patch(POD, "llm-0-decode-0-0", {"metadata": theirs, "spec": {"activeDeadlineSeconds": 9000}})
+    managers = {each["manager"] for each in site.get(POD, "llm-0-decode-0-0")["metadata"]["managedFields"]}
+
+    site.up(model("v2", groups=1))
+
+    pod = site.get(POD, "llm-0-decode-0-0")
+    assert image(pod) == "app:v2" and pod["spec"]["activeDeadlineSeconds"] == 9000
+    assert all(theirs[key].items() <= pod["metadata"][key].items() for key in theirs)
+    assert {each["manager"] for each in pod["metadata"]["managedFields"]} == managers
 
 
 def test_a_restart_count_that_a_reboot_has_reset_is_no_unfinished_update():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kthena.api import names
 from kthena.api.names import Label
 from kthena.k8s.kinds import POD
-from kthena.k8s.objects import Object
+from kthena.k8s.objects import Object, merge_patch
 from kthena.k8s.pods import long_running
 from kthena.k8s.times import format_time
 from kthena.plan.actions import Effects, Write
@@ -49,6 +49,7 @@ def existing_pods(
     is_busy = bool(replica.moves_to) and any(is_switching(pod.body) for pod in earlier)
     # With no group that serves, a hollow one is the only chance that a request has.
     is_routed = ctx.routed and not (group.hollow and shared.has_serving_group and replica.role in ctx.front_roles)
+    is_patched = False
     for worker, pod in replica.pods.items():
         if pod.terminating:
             report_if_stuck(POD, pod, effects)
@@ -74,14 +75,17 @@ def existing_pods(
             leaves = Label.SERVING in labels and (serving is None or pod.serving)
             step = Step.LEAVE_TRAFFIC if leaves else Step.JOIN_TRAFFIC
             yield step, Write("patch", POD, pod.name, {"metadata": metadata}, pod.uid)
-        if replica.moves_to:
-            if not is_busy and (patch := _update_in_place(ctx, replica, pod)):
-                yield Step.UPDATE_PODS, Write("patch", POD, pod.name, patch, pod.uid, needs=needs)
-        elif doomed or pod.name in dead:
+            is_patched = True
+        if not replica.moves_to and (doomed or pod.name in dead):
             yield Step.DELETE_PODS, Write("delete", POD, pod.name, uid=pod.uid, needs=needs)
+    # An update would conflict with a patch, so it waits for the next plan. The pods are out of traffic by then.
+    for pod in replica.pods.values() if replica.moves_to and not (is_busy or is_patched) else ():
+        if not pod.terminating and (body := _update_in_place(ctx, replica, pod)):
+            yield Step.UPDATE_PODS, Write("update", POD, pod.name, body, pod.uid)
 
 
 def _update_in_place(ctx: PlanContext, replica: Replica, pod: PodView) -> Object | None:
+    """The whole pod with its resourceVersion, since the restart counts that it notes hold only for that version."""
     assert replica.record.in_place and pod.place
     target, deadline = replica.record.in_place
     images, blueprint = ctx.revisions.image_changes(pod.revision, target, pod.place), ctx.revisions.blueprint(target)
@@ -96,9 +100,8 @@ def _update_in_place(ctx: PlanContext, replica: Replica, pod: PodView) -> Object
     }
     for container in changed:
         container["image"] = images[container["name"]]
-    # A merge patch replaces a list whole. The pod's own has whatever admission webhooks have added.
-    spec = {key: body["spec"][key] for key in ("initContainers", "containers") if key in body["spec"]}
-    return {"metadata": {"labels": blueprint.revision_labels(replica.role), "annotations": annotations}, "spec": spec}
+    metadata = {"labels": blueprint.revision_labels(replica.role), "annotations": annotations}
+    return body | {"metadata": merge_patch(body["metadata"], metadata)}
 
 
 def _ready_hooks(blueprint: Blueprint, role: str, worker: int) -> str:
