@@ -13,7 +13,11 @@ CLAIMS = "resourceclaims"
 
 def requested_devices(pod: Object) -> Counter[str]:
     """By resource name: the extended resources, whoever's they are, and the claims."""
-    amounts = {name: int(amount) for name, amount in effective_requests(pod).items() if _is_extended(name)}
+    try:
+        amounts = {name: int(amount) for name, amount in effective_requests(pod).items() if _is_extended(name)}
+    except ValueError:
+        # The server stores `1000e99` as `1e102`, which we do not read. No node can run such a pod.
+        amounts = {}
     return +Counter(amounts | {CLAIMS: len(pod["spec"].get("resourceClaims") or ())})
 
 

@@ -172,6 +172,11 @@ def test_confined_to_namespaces_it_needs_no_other_right_and_names_one_that_is_mi
     gpus = {"limits": {"nvidia.com/gpu": 2}}
     site.apply(serving(role("a", 2, pod=template(resources=gpus)), role("b", pod=template("unready")), name="idle"))
     site.condition("ARoleReady", True, name="idle")
+    # The server respells this amount as one that we do not read, which must not fail the scrape.
+    absurd = template("unready", resources={"limits": {"memory": "1000e99"}}, pod={"nodeName": "nowhere"})
+    site.apply(serving(role(pod=absurd), name="absurd", schedulerName="default-scheduler"))
+    site.until(lambda: site.pods("absurd"))
+    site.seen("absurd")
     site.crash("llm-0-server-0-0", reason="OOMKilled")
     site.event("PodFailed")
     (tmp_path / "deletion_cost").touch()
