@@ -102,8 +102,11 @@ class Brake:
         assert write.body is not None
         if write.kind == POD and write.verb == "create":
             return write.key, self._edit
+        if write.kind == POD and write.verb == "update":
+            # It carries the whole pod, in which others may change something each time.
+            return write.uid, (self._edit, write.body["metadata"]["labels"][Label.REVISION])
         if write.kind == POD:
-            # Only the same change twice in a row is a repeat. A pod may join and leave traffic any number of times.
+            # Only the same patch twice in a row is a repeat. A pod may join and leave traffic any number of times.
             return write.uid, (self._edit, digest(write.body["metadata"] | {"resourceVersion": None}))
         cause = self._edit, self._progress
         if write.verb == "create" and write.companion:

@@ -1,15 +1,17 @@
 import pytest
 
-from kthena import MODEL_SERVING, Plugin, container, hookimpl
+from kthena import MODEL_SERVING, Label, Plugin, container, hookimpl
 from kthena.api import names
+from kthena.controller.brake import FREE_REPEATS
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
+from kthena.k8s.objects import merge_patch
 from kthena.plugins.registry import Registry
 from kthena.state.in_place import ImageUpdate
 from kthena.testing import check_contract
 from tests.simulation import cluster
 from tests.simulation.cluster import KEY, is_ready
 from tests.simulation.oracle import is_labelled
-from tests.simulation.scenarios import condition, each_state, running, uids
+from tests.simulation.scenarios import condition, each_state, passes, refuse, running, uids
 from tests.support.site import image
 from tests.support.specs import BY_ROLE, plugin, role, rolling, serving, template
 from tests.unit.command_line import diff
@@ -254,6 +256,48 @@ def test_a_restart_that_the_controller_has_yet_to_see_is_not_taken_for_the_updat
     assert simulation.status["availableReplicas"] == 0 and condition(simulation, "Reconciled")["status"] == "True"
     simulation.settle()
     assert uids(simulation) == before and simulation.status["availableReplicas"] == 1
+
+
+def test_a_pod_that_cannot_be_taken_out_of_traffic_keeps_its_image_and_so_do_its_workers(monkeypatch):
+    simulation = running(model("v1", plugin("routed", drainSeconds=0), groups=1))
+    refuse(monkeypatch, "patch", POD)
+
+    simulation.server.apply(model("v2", plugin("routed", drainSeconds=0), groups=1))
+    simulation.run()
+
+    assert decode_images(simulation) == {"app:v1"} and condition(simulation, "Reconciled")["reason"] == "UpdateRefused"
+
+
+def admit_with(simulation, name, change):
+    """A webhook that edits the metadata of one pod on each write."""
+    put = simulation.server.put
+
+    def edited(kind, obj):
+        return put(kind, merge_patch(obj, {"metadata": change()}) if obj["metadata"]["name"] == name else obj)
+
+    simulation.server.put = edited
+    edited(POD, simulation.server.pods[name])
+
+
+def test_a_label_that_keeps_being_removed_does_not_hold_the_update():
+    simulation = running(model(groups=1))
+    before = uids(simulation)
+    admit_with(simulation, "llm-0-decode-0-1", lambda: {"labels": {Label.ROLE_ID: None}})
+
+    simulation.server.apply(model("v2", groups=1))
+    simulation.run()
+
+    assert decode_images(simulation) == {"app:v2"} and uids(simulation) == before
+
+
+def test_an_update_that_keeps_being_undone_is_slowed_down():
+    simulation, name = running(model(groups=1)), "llm-0-decode-0-1"
+    labels = simulation.server.pods[name]["metadata"]["labels"]
+    admit_with(simulation, name, lambda: {"labels": labels, "annotations": {"seen": str(simulation.server.version)}})
+
+    simulation.server.apply(model("v2", groups=1))
+
+    assert passes(simulation, 60).count(f"update Pod {name}") == FREE_REPEATS + 1
 
 
 def test_a_real_server_keeps_what_others_have_put_on_a_pod(site):

@@ -1,6 +1,7 @@
 """Shorthands for tests that script the simulated cluster."""
 
 from kthena import find_condition
+from kthena.client.client import ApiError
 from kthena.k8s.kinds import POD
 from tests.simulation.cluster import FaultyClient, Simulation
 from tests.support.site import image
@@ -40,6 +41,17 @@ def refuse_creates(monkeypatch, refusal):
         return await create(self, kind, namespace, body, dry_run=dry_run, **options)
 
     monkeypatch.setattr(FaultyClient, "create", guarded)
+
+
+def refuse(monkeypatch, verb, kind):
+    allowed = getattr(FaultyClient, verb)
+
+    async def guarded(self, own, *arguments, **options):
+        if own == kind:
+            raise ApiError(403, "a policy denies it")
+        return await allowed(self, own, *arguments, **options)
+
+    monkeypatch.setattr(FaultyClient, verb, guarded)
 
 
 def uids(simulation, kind=POD):

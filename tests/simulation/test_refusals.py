@@ -11,7 +11,7 @@ from kthena.k8s.objects import merge_patch
 from kthena.plugins.registry import Registry
 from tests.simulation import cluster
 from tests.simulation.cluster import KEY, FaultyClient, Simulation
-from tests.simulation.scenarios import condition, images, passes, refuse_creates, running, uids, version
+from tests.simulation.scenarios import condition, images, passes, refuse, refuse_creates, running, uids, version
 from tests.support.site import POD_GROUP
 from tests.support.specs import plugin, role, serving
 
@@ -76,28 +76,14 @@ def test_a_deleted_revision_that_cannot_be_stored_again_heals_from_the_unedited_
 
 
 def test_the_status_counts_a_group_whose_deletion_is_refused(monkeypatch):
-    async def refuse(*_, **__):
-        raise ApiError(403, "denied")
-
     simulation = running(version("v1"))
-    monkeypatch.setattr(FaultyClient, "delete", refuse)
+    refuse(monkeypatch, "delete", POD)
 
     simulation.server.apply(version("v2"))
     simulation.run()
 
     assert (simulation.status["availableReplicas"], simulation.status["updatedReplicas"]) == (1, 0)
     assert find_condition({"status": simulation.status}, "Reconciled")["reason"] == "DeleteRefused"
-
-
-def refuse(monkeypatch, verb, kind):
-    allowed = getattr(FaultyClient, verb)
-
-    async def guarded(self, own, *arguments, **options):
-        if own == kind:
-            raise ApiError(403, "a policy denies it")
-        return await allowed(self, own, *arguments, **options)
-
-    monkeypatch.setattr(FaultyClient, verb, guarded)
 
 
 def remove_name_label(server, kind):

@@ -49,7 +49,9 @@ def existing_pods(
     is_busy = bool(replica.moves_to) and any(is_switching(pod.body) for pod in earlier)
     # With no group that serves, a hollow one is the only chance that a request has.
     is_routed = ctx.routed and not (group.hollow and shared.has_serving_group and replica.role in ctx.front_roles)
-    is_patched = False
+    # An update cannot follow a patch of the same plan, as that changes the resourceVersion. So it waits for the labels.
+    is_labelled = any(pod.serving is not None and not pod.terminating for pod in replica.pods.values())
+    may_update = replica.moves_to and not (is_busy or is_labelled)
     for worker, pod in replica.pods.items():
         if pod.terminating:
             report_if_stuck(POD, pod, effects)
@@ -70,21 +72,18 @@ def existing_pods(
         elif blueprint and (pod.hooks_required or blueprint.chain.implementing("on_pod_ready")):
             annotations = hook_annotations(ctx, blueprint, pod, effects)
             metadata |= {"annotations": annotations} if annotations else {}
-        if metadata:
+        if may_update and (body := _update_in_place(ctx, replica, pod, metadata)):
+            yield Step.UPDATE_PODS, Write("update", POD, pod.name, body, pod.uid)
+        elif metadata:
             # A pod that changes its revision leaves the old one's backend, so the routes go first then too.
             leaves = Label.SERVING in labels and (serving is None or pod.serving)
             step = Step.LEAVE_TRAFFIC if leaves else Step.JOIN_TRAFFIC
             yield step, Write("patch", POD, pod.name, {"metadata": metadata}, pod.uid)
-            is_patched = True
         if not replica.moves_to and (doomed or pod.name in dead):
             yield Step.DELETE_PODS, Write("delete", POD, pod.name, uid=pod.uid, needs=needs)
-    # An update would conflict with a patch, so it waits for the next plan. The pods are out of traffic by then.
-    for pod in replica.pods.values() if replica.moves_to and not (is_busy or is_patched) else ():
-        if not pod.terminating and (body := _update_in_place(ctx, replica, pod)):
-            yield Step.UPDATE_PODS, Write("update", POD, pod.name, body, pod.uid)
 
 
-def _update_in_place(ctx: PlanContext, replica: Replica, pod: PodView) -> Object | None:
+def _update_in_place(ctx: PlanContext, replica: Replica, pod: PodView, repairs: Object) -> Object | None:
     """The whole pod with its resourceVersion, since the restart counts that it notes hold only for that version."""
     assert replica.record.in_place and pod.place
     target, deadline = replica.record.in_place
@@ -101,7 +100,7 @@ def _update_in_place(ctx: PlanContext, replica: Replica, pod: PodView) -> Object
     for container in changed:
         container["image"] = images[container["name"]]
     metadata = {"labels": blueprint.revision_labels(replica.role), "annotations": annotations}
-    return body | {"metadata": merge_patch(body["metadata"], metadata)}
+    return body | {"metadata": merge_patch(merge_patch(body["metadata"], repairs), metadata)}
 
 
 def _ready_hooks(blueprint: Blueprint, role: str, worker: int) -> str:
