@@ -15,7 +15,7 @@ from kthena.plan.in_place import choose_in_place
 from kthena.plan.parking import parked_after
 from kthena.plan.recovery import recover
 from kthena.plan.role_counts import handovers
-from kthena.plan.rollout.pace import pace, roll_decisions, within
+from kthena.plan.rollout.pace import pace, roll_decisions
 from kthena.plan.rollout.steering import Course, steer
 from kthena.plan.rollout.strategy import Strategy
 from kthena.plan.stand_ins import start_stand_ins
@@ -97,7 +97,7 @@ def _within_groups(ctx: PlanContext, strategy: Strategy, groups: Fleet[Group], e
         if ctx.valid:
             group = _move_replicas(ctx, group, _scaled_roles(ctx, group, own), own)
         if ctx.may_roll:
-            group = _move_replicas(ctx, group, [*within(allowance, group, roll_decisions(ctx, strategy, group))], own)
+            group = _move_replicas(ctx, group, roll_decisions(ctx, strategy, group, allowance), own)
         # Last, so that a failing unit which is due for an update is not first rebuilt as it was.
         return recover(ctx, group, own), own
 

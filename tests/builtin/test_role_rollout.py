@@ -1,5 +1,7 @@
+import os
 import random
 from collections import Counter
+from itertools import permutations
 
 import pytest
 
@@ -64,6 +66,74 @@ def test_a_surge_that_goes_before_the_last_replacement_is_ready_waits_for_its_gr
         have = Counter(group for group, name, _ in ready(simulation) if name == "prefill")
         assert sum(have[f"llm-{n}"] < count for n in range(3)) <= 1
     assert updated(simulation) == {"prefill": 3 * count} and len(simulation.server.pods) == 3 * (count + 1)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("KTHENA_LONG", 24))))
+def test_on_a_full_cluster_no_surge_stalls_the_rollout_or_breaks_a_limit(seed):
+    pick = random.Random(seed)
+    counts, groups, spare = (pick.randint(1, 3), pick.randint(1, 3)), pick.randint(2, 3), pick.randint(0, 2)
+    most, skew = pick.randint(1, groups - 1), pick.choice([None, 0, 20, 50])
+    settings = {"counts": counts, "groups": groups, "maxUnavailableGroups": most, "maxSkewPercent": skew}
+    settings["also"] = pick.choice([(), (plugin("routed", drainSeconds=10),)])
+    old, new = (paced(tag, tag, budget={"maxUnavailable": 1, "maxSurge": 1}, **settings) for tag in ("v1", "v2"))
+    roles, totals = new["spec"]["template"]["roles"], {"prefill": counts[0] * groups, "decode": counts[1] * groups}
+    if spare and pick.random() < 0.3:
+        roles[0]["maxUnavailable"] = 0
+    # The highest so far, since a role's share falls when its surge goes.
+    shares = Counter()
+
+    def check(*_):
+        have = Counter(each[:2] for each in ready(simulation))
+        lacking = [
+            (n, each, each["replicas"] - have[f"llm-{n}", each["name"]]) for n in range(groups) for each in roles
+        ]
+        assert all(count <= each["maxUnavailable"] for _, each, count in lacking)
+        assert len({n for n, _, count in lacking if count > 0}) <= most
+        shares.update(Counter({name: min(1, updated(simulation)[name] / totals[name]) for name in totals}) - shares)
+        for name, other in permutations(totals) if skew is not None else ():
+            assert shares[name] - shares[other] <= max(skew / 100, 1 / totals[name]) + 1e-9
+
+    simulation = running(old)
+    simulation.room, simulation.before_write = sum(totals.values()) + spare, check
+
+    simulation.server.apply(new)
+
+    for _ in each_state(simulation, restarting=seed % 2):
+        check()
+    assert updated(simulation) == totals and len(simulation.server.pods) == sum(totals.values())
+
+
+def in_step(prefill, decode):
+    return paced(prefill, decode, groups=2, budget={"maxUnavailable": 1, "maxSurge": 1}, maxSkewPercent=0)
+
+
+def test_a_surge_that_a_replacement_has_overtaken_does_not_start_when_room_appears():
+    simulation = running(in_step("v1", "v1"))
+    simulation.full = True
+    simulation.server.apply(in_step("v2", "bad"))
+    simulation.run()
+
+    simulation.full = False
+    simulation.run()
+
+    assert updated(simulation) == {"prefill": 1}
+
+
+def test_no_surge_is_made_again_and_again_beside_a_replacement_that_never_finds_a_node():
+    simulation, made = running(in_step("v1", "v1")), Counter()
+    manifest = in_step("v2", "huge")
+    manifest["spec"]["template"]["roles"][0]["maxUnavailable"] = 0
+    simulation.server.apply(manifest)
+
+    for _ in range(30):
+        made.update(write for write in simulation.quiesce() if write.startswith("create Pod"))
+        for name, pod in list(simulation.server.pods.items()):
+            if image(pod) == "huge" and "status" not in pod:
+                simulation.server.report(name, "pending")
+                simulation.stuck.add(pod["metadata"]["uid"])
+        simulation.run_nodes()
+
+    assert max(made.values()) == 1 and len(made) >= 3
 
 
 def test_without_it_a_role_goes_down_in_every_group_at_once(tmp_path):

@@ -204,9 +204,11 @@ class LaggingCaches(Caches):
 
 class Simulation:
     def __init__(self, before_write=lambda verb, kind, subject: None):
-        self.server, self._before_write = Server(), before_write
+        self.server, self.before_write = Server(), before_write
         self.full = False
         """No node has room, so pods that have not started stay Pending."""
+        self.room = None
+        """How many pods the nodes can run, if that is limited."""
         self.stuck = set()
         """The uids of the pods whose node is dead: it reports nothing, and they never finish terminating."""
         self.hooks = "pass"
@@ -217,7 +219,8 @@ class Simulation:
 
     def restart(self):
         """A new process, which remembers nothing."""
-        self.client, self.caches = FaultyClient(self.server, self._before_write), LaggingCaches(self.server)
+        self.client = FaultyClient(self.server, lambda *write: self.before_write(*write))
+        self.caches = LaggingCaches(self.server)
         recorder, hooks = Recorder(self.client, "test"), HookRunner(self.client.clock, lambda key: None, timeout=1e9)
         self._hook_threads = []
         self.reconciler = Reconciler(
@@ -282,16 +285,19 @@ class Simulation:
             if "deletionTimestamp" in pod["metadata"]:
                 self.server.report(name, "stopped")
                 self.server.remove(POD, name)
-            elif self.full and pod.get("status", {}).get("phase", "Pending") == "Pending":
+            elif is_pending(pod) and not self._has_room():
                 if "status" not in pod:
                     self.server.report(name, "pending")
             elif pod.get("status", {}).get("phase") != "Failed" and (
-                pod.get("status", {}).get("phase", "Pending") == "Pending"
-                or is_ready(pod) != (state == "ready")
-                or pod_status.has_new_image(pod)
+                is_pending(pod) or is_ready(pod) != (state == "ready") or pod_status.has_new_image(pod)
             ):
                 self.server.report(name, state)
         return self.server.version != before
+
+    def _has_room(self):
+        return not self.full and (
+            self.room is None or sum(not is_pending(x) for x in self.server.pods.values()) < self.room
+        )
 
     def quiesce(self):
         """Reconciles until nothing more is written, with no time passing and the nodes doing nothing."""
@@ -328,6 +334,10 @@ class Simulation:
                 return
             self.server.now += self.result.again_in
         raise AssertionError(f"it does not settle: {self.status}")
+
+
+def is_pending(pod):
+    return pod.get("status", {}).get("phase", "Pending") == "Pending"
 
 
 def is_ready(pod):

@@ -323,7 +323,7 @@ class Oracle:
             else:
                 made[None][rank(ordinal(group))].add(pod["metadata"]["labels"][Label.REVISION])
         roles, found = {role["name"]: role for role in spec["template"]["roles"]}, defaultdict(list)
-        for key in sorted(made):
+        for key in sorted(each for each in made if each is None or each[1] in roles):
             allowed = limits(spec, key and roles[key[1]])
             if len(made[key]) == allowed.desired and not is_autoscaled(spec, key and key[1]):
                 found[key and key[1]] += [made[key][each] for each in sorted(made[key])[: allowed.partition]]

@@ -1,84 +1,165 @@
-"""Shares out a role rollout's next steps over the groups, within the limits that `pace_roles` sets."""
+"""Shares out a role rollout's next steps over the groups, within the limits that `pace_roles` sets.
+
+On a full cluster a surge may find no node, or take the one that a replacement needs. Neither may hold a limit for good.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from math import inf
+from typing import NamedTuple
 
 from kthena.plan.actions import Action, Decision, Effects, Hold
 from kthena.plan.budgets import admit
 from kthena.plan.context import PlanContext
 from kthena.plan.plugin_view import serving_context
 from kthena.plan.rollout.strategy import Strategy
-from kthena.plan.units import Fleet, Group
+from kthena.plan.units import Fleet, Group, Replica
+from kthena.plugins.roles import Pace
+from kthena.state.observed_units import ReplicaId
 
-Allowance = Mapping[tuple[int, str], int]
-"""How many steps each role may take in each group."""
+Step = tuple[int, str, Action]
+"""In one group, for one role."""
 
 
-def roll_decisions(ctx: PlanContext, strategy: Strategy, group: Group) -> list[Decision]:
-    """What the roles' own budgets allow."""
+class Allowance(NamedTuple):
+    steps: Mapping[Step, int]
+    """How many of each may be taken."""
+    given_up: frozenset[tuple[int, ReplicaId]] = frozenset()
+    """The surge replicas that make way, each with its group."""
+
+
+def roll_decisions(ctx: PlanContext, strategy: Strategy, group: Group, allowance: Allowance | None) -> list[Decision]:
+    proposed = _within_budgets(ctx, strategy, group)
+    if allowance is None:
+        return proposed
+    going = [each.id for each in group.staying if (group.ordinal, each.id) in allowance.given_up]
+    decisions = [Decision(Action.REMOVE, group.ordinal, each, "its surge makes way") for each in going]
+    taken = Counter[Step]()
+    for decision in (each for each in proposed if each.replica not in going):
+        if (step := _step(group, decision)) is None:
+            decisions.append(decision)
+        elif taken[step] < allowance.steps.get(step, 0):
+            taken[step] += 1
+            decisions.append(decision)
+    return decisions
+
+
+def pace(ctx: PlanContext, strategy: Strategy, groups: Fleet[Group], effects: Effects) -> Allowance | None:
+    """`None` where nothing limits the rollout."""
+    if not (ctx.may_roll and ctx.rules.mixes_revisions and ctx.chain.implementing("pace_roles")):
+        return None
+    if not (strategy.has_work(groups) or any(each.surge for group in groups.staying for each in group.staying)):
+        return None
+    paces, errors = ctx.chain.pace_roles(serving_context(ctx, groups))
+    effects.hook_failed(*errors)
+    if errors:
+        return Allowance({})
+    pacer = _Pacer(ctx, paces, groups)
+    proposed = [
+        (any(each.draining for each in group.replicas if each.id == decision.replica), group, step)
+        for group in pacer.standing
+        for decision in _within_budgets(ctx, strategy, group)
+        if (step := _step(group, decision))
+    ]
+    waits: dict[str, str] = {}
+    # Drains go first. Each is decided again in every plan, and a new surge must not take its place.
+    for _, group, step in sorted(proposed, key=lambda each: not each[0]):
+        if awaited := pacer.take(group, step):
+            waits.setdefault(step[1], awaited)
+    effects.holds += (Hold("RolesUpdated", "Paced", x, f"{x} waits for {why}") for x, why in waits.items())
+    return Allowance(pacer.steps, frozenset(pacer.surges_to_give_up()))
+
+
+class _Pacer:
+    """Keeps count of the limits while one plan's steps are taken."""
+
+    def __init__(self, ctx: PlanContext, paces: Sequence[Pace], groups: Fleet[Group]) -> None:
+        ranked = sorted(groups.staying, key=_turn)
+        self.standing = [group for group in ranked if group.teardown is None]
+        self.steps = Counter[Step]()
+        self._ctx, self._paces = ctx, paces
+        limits = (each.max_unavailable_groups for each in paces)
+        self._most_groups = min((each for each in limits if each is not None), default=None)
+        # Groups that are down already use the limit up, and the first of them may go on.
+        self._open_groups = set([group.ordinal for group in ranked if _is_down(group)][: self._most_groups])
+        self._started, self._stopping = _started(groups), Counter[tuple[int, str]]()
+        unplaced = [(group, each) for group in self.standing for each in group.staying if _has_no_node(each)]
+        self._unplaced_surges = Counter(each.role for _, each in unplaced if each.surge and not each.outdated)
+        # A scale-up that does not fit is no reason to do without a surge.
+        self._replacement_waits = any(not (each.surge or each.record.added) for _, each in unplaced)
+        self._needed_surge_waits = any(each.surge and _needs_surge(group, each.role) for group, each in unplaced)
+
+    def take(self, group: Group, step: Step) -> str | None:
+        """Gives what the step has to wait for, if anything."""
+        _, role, action = step
+        most, awaited = self._most_updated(role)
+        if action is Action.CREATE and most < inf and self._makes_way(group, role):
+            return "room for a surge, since a replica that comes first has no node"
+        # A surge with no node yields its share of the limit to a replacement, and is given up for it.
+        started = self._started[role] - (self._unplaced_surges[role] if action is Action.REPLACE else 0)
+        if action is not Action.REMOVE and started >= most:
+            return awaited
+        if action is not Action.CREATE and not self._stop_one(group, role):
+            busy = ", ".join(map(self._ctx.group_name, sorted(self._open_groups)[:5]))
+            return f"its turn: at most {self._most_groups} groups may be unavailable ({busy})"
+        self.steps[step] += 1
+        self._started[role] += action is not Action.REMOVE
+        return None
+
+    def surges_to_give_up(self) -> Iterator[tuple[int, ReplicaId]]:
+        """After the steps, in the roles that can go no further. They would hold their nodes while they wait."""
+        surges = [(group, each) for group in self.standing for each in group.staying if each.surge]
+        for group, surge in surges:
+            role, excess = surge.role, self._started[surge.role] - self._most_updated(surge.role)[0]
+            is_spare = surge.available and self._left(group, role) > group.roles[role].budget.min_available
+            if _has_no_node(surge) and excess > 0:
+                self._started[role] -= not surge.outdated
+                yield group.ordinal, surge.id
+            elif is_spare and excess >= 0 and self._makes_way(group, role) and self._stop_one(group, role):
+                yield group.ordinal, surge.id
+
+    def _most_updated(self, role: str) -> tuple[float, str]:
+        """The lowest limit, and what the role waits for once it is there."""
+        limits = ((x.most_updated.get(role, inf), x.waiting.get(role, "a plugin's limit to rise")) for x in self._paces)
+        return min(limits, default=(inf, ""))
+
+    def _makes_way(self, group: Group, role: str) -> bool:
+        """Two roles that both need their surge do not, or they would take one node from each other for ever."""
+        return self._replacement_waits or (self._needed_surge_waits and not _needs_surge(group, role))
+
+    def _left(self, group: Group, role: str) -> int:
+        return sum(each.available for each in group.roles[role].staying) - self._stopping[group.ordinal, role]
+
+    def _stop_one(self, group: Group, role: str) -> bool:
+        """Says whether it may. One that a surge covers takes no turn, as the group that has it may need the nodes."""
+        if self._left(group, role) <= group.roles[role].budget.desired:
+            if self._most_groups is not None and len(self._open_groups - {group.ordinal}) >= self._most_groups:
+                return False
+            self._open_groups.add(group.ordinal)
+        self._stopping[group.ordinal, role] += 1
+        return True
+
+
+def _within_budgets(ctx: PlanContext, strategy: Strategy, group: Group) -> list[Decision]:
     if not any(replica.outdated or replica.surge for replica in group.replicas):
         return []
     return [each for role in group.roles.values() for each in admit(role, strategy.roll_role(ctx, role))]
 
 
-def within(allowance: Allowance | None, group: Group, decisions: Sequence[Decision]) -> Iterator[Decision]:
-    taken = Counter[str]()
-    for decision in decisions:
-        if allowance is None or (role := _role_of_step(group, decision)) is None:
-            yield decision
-        elif taken[role] < allowance.get((group.ordinal, role), 0):
-            taken[role] += 1
-            yield decision
-
-
-def pace(ctx: PlanContext, strategy: Strategy, groups: Fleet[Group], effects: Effects) -> Allowance | None:
-    """`None` where nothing limits the rollout."""
-    is_paced = ctx.may_roll and ctx.rules.mixes_revisions and ctx.chain.implementing("pace_roles")
-    if not (is_paced and (strategy.has_work(groups) or _has_surge(groups))):
-        return None
-    paces, errors = ctx.chain.pace_roles(serving_context(ctx, groups))
-    effects.hook_failed(*errors)
-    if errors:
-        return {}
-    most_groups = min((x.max_unavailable_groups for x in paces if x.max_unavailable_groups is not None), default=None)
-    ranked = sorted(groups.staying, key=_turn)
-    # Groups that are down already use the limit up, and the first of them may go on.
-    down = [group.ordinal for group in ranked if _is_down(group)]
-    open_groups = set(down[:most_groups])
-    started, allowance, waits = _started(groups), Counter[tuple[int, str]](), dict[str, str]()
-    for group in (each for each in ranked if each.teardown is None):
-        for decision in roll_decisions(ctx, strategy, group):
-            if (role := _role_of_step(group, decision)) is None:
-                continue
-            needs_turn = decision.action is not Action.CREATE and group.ordinal not in open_groups
-            updates = decision.action is not Action.REMOVE
-            reached = (x for x in paces if updates and started[role] >= x.most_updated.get(role, started[role] + 1))
-            if limit := next(reached, None):
-                waits.setdefault(role, limit.waiting.get(role, "a plugin's limit to rise"))
-            elif needs_turn and most_groups is not None and len(open_groups) >= most_groups:
-                busy = ", ".join(map(ctx.group_name, sorted(open_groups)[:5]))
-                waits.setdefault(role, f"its turn: at most {most_groups} groups may be unavailable ({busy})")
-            else:
-                open_groups |= {group.ordinal} if needs_turn else set()
-                allowance[group.ordinal, role] += 1
-                started[role] += updates
-    effects.holds += (Hold("RolesUpdated", "Paced", role, f"{role} waits for {why}") for role, why in waits.items())
-    return allowance
-
-
-def _role_of_step(group: Group, decision: Decision) -> str | None:
-    """`None` for what is never held back: stopping what serves nobody, and a surge that its role can do without."""
+def _step(group: Group, decision: Decision) -> Step | None:
+    """`None` for what is never held back: stopping what serves nobody."""
     assert decision.replica is not None
-    role, action = decision.replica[0], decision.action
-    replicas = group.roles[role]
-    is_ready = any(each.ready for each in replicas.units if each.id == decision.replica)
-    if action is Action.REMOVE and sum(each.available for each in replicas.regular) >= replicas.budget.desired:
-        return None
-    return role if action is Action.CREATE or is_ready else None
+    is_ready = any(each.ready for each in group.replicas if each.id == decision.replica)
+    is_step = decision.action is Action.CREATE or is_ready
+    return (group.ordinal, decision.replica[0], decision.action) if is_step else None
 
 
-def _has_surge(groups: Fleet[Group]) -> bool:
-    return any(replica.surge for group in groups.staying for replica in group.staying)
+def _has_no_node(replica: Replica) -> bool:
+    return any(cause.reason == "Unschedulable" for cause in replica.causes)
+
+
+def _needs_surge(group: Group, role: str) -> bool:
+    return not group.roles[role].budget.max_unavailable
 
 
 def _is_down(group: Group) -> bool:
