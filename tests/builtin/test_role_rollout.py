@@ -8,8 +8,8 @@ import pytest
 from kthena.k8s.kinds import POD
 from kthena.testing import Rejected, check_contract, render
 from tests.builtin.test_autoscaler_roles import ask, of
-from tests.simulation.cluster import is_ready
-from tests.simulation.oracle import place
+from tests.simulation.cluster import Simulation, is_ready
+from tests.simulation.oracle import place, uid
 from tests.simulation.scenarios import condition, each_state, running
 from tests.support.site import image
 from tests.support.specs import BY_ROLE, plugin, role, serving, template
@@ -74,7 +74,7 @@ def test_on_a_full_cluster_no_surge_stalls_the_rollout_or_breaks_a_limit(seed):
     counts, groups, spare = (pick.randint(1, 3), pick.randint(1, 3)), pick.randint(2, 3), pick.randint(0, 2)
     most, skew = pick.randint(1, groups - 1), pick.choice([None, 0, 20, 50])
     settings = {"counts": counts, "groups": groups, "maxUnavailableGroups": most, "maxSkewPercent": skew}
-    settings["also"] = pick.choice([(), (plugin("routed", drainSeconds=10),)])
+    settings["also"] = [plugin("routed", drainSeconds=10), plugin("warm"), plugin("cool")][: pick.choice([0, 1, 3])]
     old, new = (paced(tag, tag, budget={"maxUnavailable": 1, "maxSurge": 1}, **settings) for tag in ("v1", "v2"))
     roles, totals = new["spec"]["template"]["roles"], {"prefill": counts[0] * groups, "decode": counts[1] * groups}
     if spare and pick.random() < 0.3:
@@ -119,21 +119,65 @@ def test_a_surge_that_a_replacement_has_overtaken_does_not_start_when_room_appea
     assert updated(simulation) == {"prefill": 1}
 
 
-def test_no_surge_is_made_again_and_again_beside_a_replacement_that_never_finds_a_node():
-    simulation, made = running(in_step("v1", "v1")), Counter()
-    manifest = in_step("v2", "huge")
-    manifest["spec"]["template"]["roles"][0]["maxUnavailable"] = 0
-    simulation.server.apply(manifest)
-
+def run_where_none_fits(simulation, is_unplaced):
+    """All other pods have room. Gives how often each pod was made."""
+    made = Counter()
     for _ in range(30):
         made.update(write for write in simulation.quiesce() if write.startswith("create Pod"))
         for name, pod in list(simulation.server.pods.items()):
-            if image(pod) == "huge" and "status" not in pod:
+            if "deletionTimestamp" in pod["metadata"]:
+                simulation.stuck.discard(uid(pod))
+            elif "status" not in pod and is_unplaced(name, image(pod)):
                 simulation.server.report(name, "pending")
-                simulation.stuck.add(pod["metadata"]["uid"])
+                simulation.stuck.add(uid(pod))
         simulation.run_nodes()
+    return made
+
+
+def test_no_surge_is_made_again_and_again_beside_a_replacement_that_never_finds_a_node():
+    simulation, manifest = running(in_step("v1", "v1")), in_step("v2", "huge")
+    manifest["spec"]["template"]["roles"][0]["maxUnavailable"] = 0
+
+    simulation.server.apply(manifest)
+    made = run_where_none_fits(simulation, lambda _, tag: tag == "huge")
 
     assert max(made.values()) == 1 and len(made) >= 3
+
+
+@pytest.mark.parametrize(
+    ("is_unplaced", "groups"),
+    [
+        (lambda name, tag: (name, tag) == ("llm-0-decode-0-0", "v1"), 2),
+        (lambda name, _: name == "llm-0-router-0-0", 2),
+        (lambda name, _: name.startswith("llm-2-"), 3),
+    ],
+    ids=["the-edit-mends-it", "unchanged-role", "new-group"],
+)
+def test_a_pod_with_no_node_that_the_rollout_did_not_make_holds_no_surge_back(is_unplaced, groups):
+    def manifest(tag):
+        made = paced(tag, tag, groups=groups, budget={"maxUnavailable": 0, "maxSurge": 1}, maxSkewPercent=50)
+        made["spec"]["template"]["roles"].append(role("router", 2))
+        return made
+
+    simulation = Simulation()
+    simulation.server.apply(manifest("v1"))
+    run_where_none_fits(simulation, is_unplaced)
+
+    simulation.server.apply(manifest("v2"))
+    run_where_none_fits(simulation, is_unplaced)
+
+    assert updated(simulation) == {"prefill": 4, "decode": 4}
+
+
+def test_a_drain_that_a_surge_covers_goes_on_when_its_replica_has_lost_its_ready_hooks():
+    chain = plugin("routed", drainSeconds=10), plugin("warm"), plugin("cool")
+    settings = {"groups": 2, "budget": {"maxUnavailable": 1, "maxSurge": 2, "partition": 1}, "also": chain}
+    simulation = running(paced(maxUnavailableGroups=1, **settings))
+
+    simulation.server.apply(paced("v2", maxUnavailableGroups=1, **settings))
+    simulation.settle()
+
+    assert updated(simulation) == {"prefill": 2}
 
 
 def test_without_it_a_role_goes_down_in_every_group_at_once(tmp_path):

@@ -14,7 +14,7 @@ from kthena.plan.context import PlanContext
 from kthena.plan.plugin_view import serving_context
 from kthena.plan.rollout.strategy import Strategy
 from kthena.plan.units import Fleet, Group, Replica
-from kthena.plugins.roles import Pace
+from kthena.plugins.roles import Pace, RoleState
 from kthena.state.observed_units import ReplicaId
 
 Step = tuple[int, str, Action]
@@ -50,21 +50,21 @@ def pace(ctx: PlanContext, strategy: Strategy, groups: Fleet[Group], effects: Ef
         return None
     if not (strategy.has_work(groups) or any(each.surge for group in groups.staying for each in group.staying)):
         return None
-    paces, errors = ctx.chain.pace_roles(serving_context(ctx, groups))
+    paces, errors = ctx.chain.pace_roles(view := serving_context(ctx, groups))
     effects.hook_failed(*errors)
     if errors:
         return Allowance({})
-    pacer = _Pacer(ctx, paces, groups)
+    pacer = _Pacer(ctx, paces, groups, view.roles)
     proposed = [
-        (any(each.draining for each in group.replicas if each.id == decision.replica), group, step)
+        (group, step, next((each for each in group.replicas if each.id == decision.replica), None))
         for group in pacer.standing
         for decision in _within_budgets(ctx, strategy, group)
         if (step := _step(group, decision))
     ]
     waits: dict[str, str] = {}
     # Drains go first. Each is decided again in every plan, and a new surge must not take its place.
-    for _, group, step in sorted(proposed, key=lambda each: not each[0]):
-        if awaited := pacer.take(group, step):
+    for group, step, replica in sorted(proposed, key=lambda each: not (each[2] and each[2].draining)):
+        if awaited := pacer.take(group, step, replica):
             waits.setdefault(step[1], awaited)
     effects.holds += (Hold("RolesUpdated", "Paced", x, f"{x} waits for {why}") for x, why in waits.items())
     return Allowance(pacer.steps, frozenset(pacer.surges_to_give_up()))
@@ -73,7 +73,9 @@ def pace(ctx: PlanContext, strategy: Strategy, groups: Fleet[Group], effects: Ef
 class _Pacer:
     """Keeps count of the limits while one plan's steps are taken."""
 
-    def __init__(self, ctx: PlanContext, paces: Sequence[Pace], groups: Fleet[Group]) -> None:
+    def __init__(
+        self, ctx: PlanContext, paces: Sequence[Pace], groups: Fleet[Group], roles: Mapping[str, RoleState]
+    ) -> None:
         ranked = sorted(groups.staying, key=_turn)
         self.standing = [group for group in ranked if group.teardown is None]
         self.steps = Counter[Step]()
@@ -83,23 +85,27 @@ class _Pacer:
         # Groups that are down already use the limit up, and the first of them may go on.
         self._open_groups = set([group.ordinal for group in ranked if _is_down(group)][: self._most_groups])
         self._started, self._stopping = _started(groups), Counter[tuple[int, str]]()
-        unplaced = [(group, each) for group in self.standing for each in group.staying if _has_no_node(each)]
-        self._unplaced_surges = Counter(each.role for _, each in unplaced if each.surge and not each.outdated)
-        # A scale-up that does not fit is no reason to do without a surge.
-        self._replacement_waits = any(not (each.surge or each.record.added) for _, each in unplaced)
+        unplaced = [
+            (group, each)
+            for group in self.standing
+            for each in group.staying
+            if _has_no_node(each) and not each.outdated and each.role in roles and roles[each.role].changed
+        ]
+        self._unplaced_surges = Counter(each.role for _, each in unplaced if each.surge)
+        self._replacement_waits = any(_is_replacement(group, each) for group, each in unplaced)
         self._needed_surge_waits = any(each.surge and _needs_surge(group, each.role) for group, each in unplaced)
 
-    def take(self, group: Group, step: Step) -> str | None:
+    def take(self, group: Group, step: Step, stopped: Replica | None) -> str | None:
         """Gives what the step has to wait for, if anything."""
         _, role, action = step
         most, awaited = self._most_updated(role)
-        if action is Action.CREATE and most < inf and self._makes_way(group, role):
-            return "room for a surge, since a replica that comes first has no node"
         # A surge with no node yields its share of the limit to a replacement, and is given up for it.
         started = self._started[role] - (self._unplaced_surges[role] if action is Action.REPLACE else 0)
         if action is not Action.REMOVE and started >= most:
             return awaited
-        if action is not Action.CREATE and not self._stop_one(group, role):
+        if action is Action.CREATE and most < inf and self._makes_way(group, role):
+            return "room: an updated replica has no node, and comes before a new surge"
+        if stopped and not self._stop(group, stopped):
             busy = ", ".join(map(self._ctx.group_name, sorted(self._open_groups)[:5]))
             return f"its turn: at most {self._most_groups} groups may be unavailable ({busy})"
         self.steps[step] += 1
@@ -111,11 +117,11 @@ class _Pacer:
         surges = [(group, each) for group in self.standing for each in group.staying if each.surge]
         for group, surge in surges:
             role, excess = surge.role, self._started[surge.role] - self._most_updated(surge.role)[0]
-            is_spare = surge.available and self._left(group, role) > group.roles[role].budget.min_available
+            is_spare = surge.ready and self._left_without(group, surge) >= group.roles[role].budget.min_available
             if _has_no_node(surge) and excess > 0:
                 self._started[role] -= not surge.outdated
                 yield group.ordinal, surge.id
-            elif is_spare and excess >= 0 and self._makes_way(group, role) and self._stop_one(group, role):
+            elif is_spare and excess >= 0 and self._makes_way(group, role) and self._stop(group, surge):
                 yield group.ordinal, surge.id
 
     def _most_updated(self, role: str) -> tuple[float, str]:
@@ -127,16 +133,18 @@ class _Pacer:
         """Two roles that both need their surge do not, or they would take one node from each other for ever."""
         return self._replacement_waits or (self._needed_surge_waits and not _needs_surge(group, role))
 
-    def _left(self, group: Group, role: str) -> int:
-        return sum(each.available for each in group.roles[role].staying) - self._stopping[group.ordinal, role]
+    def _left_without(self, group: Group, replica: Replica) -> int:
+        """One that is draining may be unavailable already, as it would need its ready hooks again."""
+        available = sum(each.available for each in group.roles[replica.role].staying if each is not replica)
+        return available - self._stopping[group.ordinal, replica.role]
 
-    def _stop_one(self, group: Group, role: str) -> bool:
+    def _stop(self, group: Group, replica: Replica) -> bool:
         """Says whether it may. One that a surge covers takes no turn, as the group that has it may need the nodes."""
-        if self._left(group, role) <= group.roles[role].budget.desired:
+        if self._left_without(group, replica) < group.roles[replica.role].budget.desired:
             if self._most_groups is not None and len(self._open_groups - {group.ordinal}) >= self._most_groups:
                 return False
             self._open_groups.add(group.ordinal)
-        self._stopping[group.ordinal, role] += 1
+        self._stopping[group.ordinal, replica.role] += replica.available
         return True
 
 
@@ -156,6 +164,12 @@ def _step(group: Group, decision: Decision) -> Step | None:
 
 def _has_no_node(replica: Replica) -> bool:
     return any(cause.reason == "Unschedulable" for cause in replica.causes)
+
+
+def _is_replacement(group: Group, replica: Replica) -> bool:
+    """Whether the rollout may have made it. A role that needs a surge leaves no group without a ready replica."""
+    is_new_group = _needs_surge(group, replica.role) and not any(each.ready for each in group.replicas)
+    return not (replica.surge or replica.record.added or group.protects(replica) or is_new_group)
 
 
 def _needs_surge(group: Group, role: str) -> bool:
