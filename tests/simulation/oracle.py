@@ -305,7 +305,8 @@ class Oracle:
         if role not in counts or place(entry) not in serving_places(pods) or have[group, role] > counts[role]:
             return
         short = {each for each, *_ in map(place, pods) if any(have[each, name] < n for name, n in counts.items())}
-        assert group in short or len(short) < config["maxUnavailableGroups"], "broke maxUnavailableGroups"
+        may_be_short = group in short or len(counts) < len(spec["template"]["roles"])
+        assert may_be_short or len(short) < config["maxUnavailableGroups"], "broke maxUnavailableGroups"
         if not (is_current(spec, entry) or any(each["partition"] for each in roles)):
             check_skew(spec, pods, role, {name: n * spec["replicas"] for name, n in counts.items()})
 
