@@ -36,7 +36,7 @@ def roll_decisions(ctx: PlanContext, strategy: Strategy, group: Group, allowance
     decisions = [Decision(Action.REMOVE, group.ordinal, each, "its surge makes way") for each in going]
     taken = Counter[Step]()
     for decision in (each for each in proposed if each.replica not in going):
-        if (step := _step(group, decision)) is None:
+        if (step := _step(decision, _subject(group, decision))) is None:
             decisions.append(decision)
         elif taken[step] < allowance.steps.get(step, 0):
             taken[step] += 1
@@ -56,10 +56,10 @@ def pace(ctx: PlanContext, strategy: Strategy, groups: Fleet[Group], effects: Ef
         return Allowance({})
     pacer = _Pacer(ctx, paces, groups, view.roles)
     proposed = [
-        (group, step, next((each for each in group.replicas if each.id == decision.replica), None))
+        (group, step, replica)
         for group in pacer.standing
         for decision in _within_budgets(ctx, strategy, group)
-        if (step := _step(group, decision))
+        if (step := _step(decision, replica := _subject(group, decision)))
     ]
     waits: dict[str, str] = {}
     # Drains go first. Each is decided again in every plan, and a new surge must not take its place.
@@ -154,12 +154,16 @@ def _within_budgets(ctx: PlanContext, strategy: Strategy, group: Group) -> list[
     return [each for role in group.roles.values() for each in admit(role, strategy.roll_role(ctx, role))]
 
 
-def _step(group: Group, decision: Decision) -> Step | None:
+def _subject(group: Group, decision: Decision) -> Replica | None:
+    """`None` for one that is to be made."""
+    return next((each for each in group.replicas if each.id == decision.replica), None)
+
+
+def _step(decision: Decision, replica: Replica | None) -> Step | None:
     """`None` for what is never held back: stopping what serves nobody."""
     assert decision.replica is not None
-    is_ready = any(each.ready for each in group.replicas if each.id == decision.replica)
-    is_step = decision.action is Action.CREATE or is_ready
-    return (group.ordinal, decision.replica[0], decision.action) if is_step else None
+    is_step = decision.action is Action.CREATE or (replica is not None and replica.ready)
+    return (decision.group, decision.replica[0], decision.action) if is_step else None
 
 
 def _has_no_node(replica: Replica) -> bool:

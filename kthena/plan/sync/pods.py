@@ -50,8 +50,7 @@ def existing_pods(
     # With no group that serves, a hollow one is the only chance that a request has.
     is_routed = ctx.routed and not (group.hollow and shared.has_serving_group and replica.role in ctx.front_roles)
     # An update cannot follow a patch of the same plan, as that changes the resourceVersion. So it waits for the labels.
-    is_labelled = any(pod.serving is not None and not pod.terminating for pod in replica.pods.values())
-    may_update = replica.moves_to and not (is_busy or is_labelled)
+    may_update = replica.moves_to and not (is_busy or replica.in_traffic)
     for worker, pod in replica.pods.items():
         if pod.terminating:
             report_if_stuck(POD, pod, effects)
