@@ -76,8 +76,11 @@ def test_a_deleted_revision_that_cannot_be_stored_again_heals_from_the_unedited_
 
 
 def test_the_status_counts_a_group_whose_deletion_is_refused(monkeypatch):
+    async def deny(*_, **__):
+        raise ApiError(403, "denied")
+
     simulation = running(version("v1"))
-    refuse(monkeypatch, "delete", POD)
+    monkeypatch.setattr(FaultyClient, "delete", deny)
 
     simulation.server.apply(version("v2"))
     simulation.run()
