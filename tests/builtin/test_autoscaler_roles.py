@@ -180,14 +180,14 @@ def test_with_no_groups_the_count_starts_at_one_groups():
 
 def test_a_group_keeps_its_replicas_until_a_new_groups_fit_and_says_so():
     simulation = running(model(of("decode"), groups=1, decodes=6))
-    simulation.full = True
+    simulation.room = 0
 
     simulation.server.apply(model(of("decode"), groups=2))
     simulation.run()
     assert "llm-0 keeps 6 decode replicas where 3 would do" in condition(simulation, "RolesScaled")["message"]
     assert condition(simulation, "RolesScaled")["reason"] == "HandingOver" and "Reconciling" in simulation.activity()
 
-    simulation.full = False
+    simulation.room = None
     simulation.settle()
     assert counts(simulation) == [3, 3] and not condition(simulation, "RolesScaled")
 
@@ -216,7 +216,7 @@ def test_the_gang_does_not_wait_for_a_replica_that_does_not_fit(by_hand):
         return simulation.server.objects[POD_GROUP]["llm-0"]["spec"]["minMember"]
 
     simulation = running(model(*[of("decode")] * (not by_hand), groups=1))
-    simulation.full = True
+    simulation.room = 0
 
     simulation.server.apply(model(groups=1, decodes=2)) if by_hand else ask(simulation, 2)
     simulation.run()
@@ -225,7 +225,7 @@ def test_the_gang_does_not_wait_for_a_replica_that_does_not_fit(by_hand):
     simulation.run()
     assert (len(simulation.server.pods), members()) == (5, 3)
 
-    simulation.full = False
+    simulation.room = None
     simulation.settle()
     # Replicas above the spec's count are never part of the gang.
     assert members() == (5 if by_hand else 3)

@@ -109,11 +109,11 @@ def in_step(prefill, decode):
 
 def test_a_surge_that_a_replacement_has_overtaken_does_not_start_when_room_appears():
     simulation = running(in_step("v1", "v1"))
-    simulation.full = True
+    simulation.room = 0
     simulation.server.apply(in_step("v2", "bad"))
     simulation.run()
 
-    simulation.full = False
+    simulation.room = None
     simulation.run()
 
     assert updated(simulation) == {"prefill": 1}
@@ -218,7 +218,7 @@ def test_an_unchanged_role_and_a_partition_hold_nothing_back():
 
 def test_a_scale_up_that_does_not_fit_does_not_use_the_limit_up():
     simulation = running(paced(maxUnavailableGroups=1))
-    simulation.full = True
+    simulation.room = 0
     simulation.server.apply(paced(counts=(2, 3), maxUnavailableGroups=1))
     simulation.run()
 
@@ -280,7 +280,7 @@ def test_scaling_the_slow_role_does_not_let_the_other_run_ahead(peak, also):
     simulation.server.apply(paced("v2", "v2", **settings))
     next(True for _ in each_state(simulation) if updated(simulation)["decode"] >= 2)
 
-    simulation.full = True
+    simulation.room = 0
     for count in filter(None, (peak, 2)):
         ask(simulation, count)
         simulation.run_for(30)

@@ -205,10 +205,8 @@ class LaggingCaches(Caches):
 class Simulation:
     def __init__(self, before_write=lambda verb, kind, subject: None):
         self.server, self.before_write = Server(), before_write
-        self.full = False
-        """No node has room, so pods that have not started stay Pending."""
         self.room = None
-        """How many pods the nodes can run, if that is limited."""
+        """How many pods the nodes can run, if that is limited. With 0, all that have not started stay Pending."""
         self.stuck = set()
         """The uids of the pods whose node is dead: it reports nothing, and they never finish terminating."""
         self.hooks = "pass"
@@ -295,9 +293,7 @@ class Simulation:
         return self.server.version != before
 
     def _has_room(self):
-        return not self.full and (
-            self.room is None or sum(not is_pending(x) for x in self.server.pods.values()) < self.room
-        )
+        return self.room is None or sum(not is_pending(x) for x in self.server.pods.values()) < self.room
 
     def quiesce(self):
         """Reconciles until nothing more is written, with no time passing and the nodes doing nothing."""

@@ -35,7 +35,7 @@ def state(simulation):
 def test_a_change_that_gets_nowhere_is_stalled_at_the_deadline_across_restarts_and_undoes_nothing(edit, word):
     simulation = running(version("v1", replicas=2))
     assert (simulation.activity(), state(simulation)) == ({}, "Settled")
-    simulation.full = word == "ScalingUp"
+    simulation.room = 0 if word == "ScalingUp" else None
 
     assert apply(simulation, edit, 1000) == {"Reconciling": word}
     pods = uids(simulation)
@@ -189,13 +189,13 @@ def test_a_rollback_is_stalled_while_ready_until_a_retry_or_another_template():
 
 def test_a_first_start_a_repair_and_an_invalid_spec_each_have_their_word():
     simulation = Simulation()
-    simulation.full = True
+    simulation.room = 0
     assert apply(simulation, version("v1", replicas=2)) == {"Reconciling": "Starting"}
     assert condition(simulation, "Stalled")["reason"] == "Unschedulable"
-    simulation.full = False
+    simulation.room = None
     simulation.run()
 
-    simulation.full = True
+    simulation.room = 0
     simulation.server.remove(POD, "llm-0-server-0-0")
     assert apply(simulation, version("v1", replicas=2)) == {"Reconciling": "Recovering"}
     assert apply(simulation, version("v1", replicas=2, plugins=[plugin("typo")])) == {"Stalled": "InvalidPlugin"}

@@ -157,7 +157,7 @@ class Machine(RuleBasedStateMachine):
     @rule(name=st.sampled_from(["a", "b", None]), seconds=st.sampled_from([0, 700]))
     def scale_up_with_no_room(self, name, seconds):
         """A role or the groups grow, and the new pods stay Pending, perhaps for longer than a stage may take."""
-        self.simulation.full = True
+        self.simulation.room = 0
         if name is None:
             self.scale(min(5, self.replicas + 1))
         else:
@@ -198,12 +198,14 @@ class Machine(RuleBasedStateMachine):
         self.server.unlistable = {kind: state}
         self.step(then, nodes=True)
 
-    @precondition(lambda self: self.stopped or self.simulation.full or self.server.unlistable or self.simulation.stuck)
+    @precondition(
+        lambda self: self.stopped or self.simulation.room == 0 or self.server.unlistable or self.simulation.stuck
+    )
     @rule()
     def end_outages(self):
         self.server.unlistable.clear()
         self.simulation.stuck.clear()
-        self.simulation.full = self.stopped = False
+        self.simulation.room, self.stopped = None, False
         self.apply()
 
     @rule(then=faults, briefly=st.booleans())

@@ -54,7 +54,7 @@ def canary(extra, strategy="availability"):
 @pytest.mark.parametrize("extra", [0, 1])
 def test_a_canary_keeps_its_groups_and_the_status_shows_their_traffic(extra):
     simulation = canary(extra)
-    simulation.full = True
+    simulation.room = 0
 
     simulation.server.apply(model("B", extra + 1, strategy="availability", pauseSeconds=1e5))
 
@@ -66,7 +66,7 @@ def test_a_canary_keeps_its_groups_and_the_status_shows_their_traffic(extra):
 
 def test_a_rollout_after_a_role_has_left_zero_stays_within_its_budget():
     simulation = running(model("A", 0))
-    simulation.full = True
+    simulation.room = 0
     simulation.server.apply(model("A", 1))
     simulation.run()
 
@@ -82,7 +82,7 @@ def test_growth_in_the_last_stage_rolls_nothing_back():
     simulation.quiesce()
     simulation.run_nodes()
     simulation.quiesce()
-    simulation.full = True
+    simulation.room = 0
 
     simulation.server.apply(model("B", 2, **config))
 

@@ -56,11 +56,11 @@ def test_the_time_that_a_model_takes_to_load_is_not_healthy_time(policy):
     simulation = running(recoveryPolicy=policy)
     server = simulation.server
     server.put(POD, server.pods[WORKER] | {"status": {"phase": "Failed"}})
-    simulation.full = True
+    simulation.room = 0
     simulation.run()
 
     server.now += 900
-    simulation.full = False
+    simulation.room = None
     simulation.run()
 
     assert simulation.status["availableReplicas"] == 1 and simulation.result.again_in == 600
