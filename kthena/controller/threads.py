@@ -5,9 +5,16 @@ import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
+from contextvars import Context
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
+_Inbox = SimpleQueue[Callable[[], None]]
+
+# Starting a thread costs a tenth of a small plan, so a few are kept. `ThreadPoolExecutor`'s would delay exit.
+_MAX_IDLE = 4
+_idle: list[_Inbox] = []
 
 
 def in_thread(work: Callable[[], _T], name: str) -> Future[_T]:
@@ -16,13 +23,26 @@ def in_thread(work: Callable[[], _T], name: str) -> Future[_T]:
     outcome.set_running_or_notify_cancel()
 
     def run() -> None:
+        threading.current_thread().name = name
         try:
-            outcome.set_result(work())
+            # What one tenant's hook has set must not reach the next.
+            outcome.set_result(Context().run(work))
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=run, name=name, daemon=True).start()
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        threading.Thread(target=_serve, args=(inbox := _Inbox(),), daemon=True).start()
+    inbox.put(run)
     return outcome
+
+
+def _serve(inbox: _Inbox) -> None:
+    inbox.get()()
+    while len(_idle) < _MAX_IDLE:
+        _idle.append(inbox)
+        inbox.get()()
 
 
 async def on_own_loop(work: Callable[[], Coroutine[Any, Any, None]], name: str) -> None:
