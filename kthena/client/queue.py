@@ -27,7 +27,7 @@ class Result(NamedTuple):
 
 
 class WorkQueue(Generic[K]):
-    """Tenants take turns at the workers."""
+    """Tenants take turns at the workers, and so do the keys of one tenant."""
 
     def __init__(
         self, work: Callable[[K], Awaitable[Result]], workers: int, tenant: Callable[[K], Hashable] = lambda key: key
@@ -84,7 +84,7 @@ class WorkQueue(Generic[K]):
         try:
             while key in self._dirty:
                 await asyncio.sleep(GATHER_SECONDS)
-                async with self._shares.slot(self._tenant(key)):
+                async with self._shares.slot(self._tenant(key), key):
                     del self._dirty[key]
                     try:
                         result = await self._work(key)

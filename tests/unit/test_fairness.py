@@ -25,6 +25,25 @@ def test_tenants_take_turns_however_much_each_has_waiting():
     assert asyncio.run(scenario()) == "aabcabaa"
 
 
+def test_a_member_that_has_had_its_turn_waits_for_those_that_have_not_even_if_they_ask_later():
+    async def scenario():
+        limit, order, later = Shares(1), [], []
+
+        async def work(member, turns=1):
+            for _ in range(turns):
+                async with limit.slot("tenant", member):
+                    order.append(member)
+                    if member == "c":
+                        later.append(asyncio.create_task(work("d")))
+                    await asyncio.sleep(0)
+
+        await asyncio.gather(work("-"), work("a", 3), work("b", 2), work("c"))
+        await asyncio.gather(*later)
+        return "".join(order)
+
+    assert asyncio.run(scenario()) == "-abcdaba"
+
+
 def test_slots_that_hang_stop_counting_against_others_but_not_against_their_tenant(monkeypatch):
     monkeypatch.setattr(shares, "SLOW_SECONDS", 0.01)
 
