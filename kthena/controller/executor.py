@@ -11,7 +11,7 @@ from kthena.api.names import OWNER_UID, Label
 from kthena.client.client import ApiError, Client
 from kthena.controller.brake import Brake
 from kthena.controller.expectations import Expectations
-from kthena.k8s.kinds import Kind
+from kthena.k8s.kinds import POD, Kind
 from kthena.k8s.objects import Object, controller_of
 from kthena.plan.actions import Write
 from kthena.render.companions import Key
@@ -175,6 +175,9 @@ class Executor:
             self.troubles.append(Trouble(reason, f"cannot {write}: {error}"))
         elif write.verb == "create":
             await self._name_taken(write)
+        # One conflict is an ordinary race, such as with the kubelet.
+        elif write.kind == POD and error.status == 409 and write.key in self._outcomes.failed_writes:
+            self.troubles.append(Trouble(_REASONS[write.verb], f"cannot {write}: someone keeps changing the pod"))
 
     async def _needs_replacing(self, write: Write, error: ApiError) -> bool:
         """Whether the update is invalid although the object would be valid if new: it changes an immutable field."""

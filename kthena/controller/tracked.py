@@ -10,7 +10,6 @@ from kthena.controller.notifier import Notifier
 from kthena.controller.world import CachedWorld
 from kthena.plan.cache import Cache
 from kthena.plan.status.gauges import Gauges
-from kthena.render.companions import Key
 from kthena.state.objects import ObjectView
 from kthena.state.snapshot import Outcomes
 
@@ -29,8 +28,6 @@ class Tracked:
     brake: Brake = field(default_factory=Brake)
     ahead: ObjectView | None = None
     """The object as the server last gave it to us, while the cache is behind that."""
-    failed: tuple[Key, ...] = ()
-    """The writes that were not made when a plan was last carried out."""
     status_due: float | None = None
     logged: set[str] = field(default_factory=set)
     gauges: Gauges = field(default_factory=Gauges)

@@ -9,7 +9,7 @@ from kthena.plugins.registry import Registry
 from kthena.state.in_place import ImageUpdate
 from kthena.testing import check_contract
 from tests.simulation import cluster
-from tests.simulation.cluster import KEY, is_ready
+from tests.simulation.cluster import KEY, FaultyClient, is_ready
 from tests.simulation.oracle import is_labelled
 from tests.simulation.scenarios import condition, each_state, passes, refuse, running, uids
 from tests.support.site import image
@@ -256,6 +256,21 @@ def test_a_restart_that_the_controller_has_yet_to_see_is_not_taken_for_the_updat
     assert simulation.status["availableReplicas"] == 0 and condition(simulation, "Reconciled")["status"] == "True"
     simulation.settle()
     assert uids(simulation) == before and simulation.status["availableReplicas"] == 1
+
+
+def test_a_pod_that_someone_keeps_changing_is_named(monkeypatch):
+    simulation, update = running(model(groups=1)), FaultyClient.update
+
+    async def overtaken(self, kind, namespace, body, **options):
+        if (name := body["metadata"]["name"]) == "llm-0-decode-0-0":
+            simulation.server.put(POD, simulation.server.pods[name])
+        return await update(self, kind, namespace, body, **options)
+
+    monkeypatch.setattr(FaultyClient, "update", overtaken)
+    simulation.server.apply(model("v2", groups=1))
+    passes(simulation, 5)
+
+    assert "llm-0-decode-0-0: someone keeps changing the pod" in condition(simulation, "Reconciled")["message"]
 
 
 def test_a_pod_that_cannot_be_taken_out_of_traffic_keeps_its_image_and_so_do_its_workers(monkeypatch):
