@@ -102,21 +102,31 @@ def _uneven_shares(ctx: PlanContext, groups: Sequence[Group], role: str) -> dict
     def available(group: Group) -> int:
         return sum(each.available for each in replicas(group)) if group.can_serve else 0
 
+    def placed(group: Group) -> int:
+        return sum(not each.record.added for each in replicas(group))
+
     def claim(group: Group) -> tuple[int, ...]:
-        """Who gets the remainder: first who had it, then who has the pods, since moving a replica restarts it."""
+        """Who gets the remainder: first who had it, then who has the pods or their state, as neither can move."""
         had_more = dict(group.observed.record.shares).get(role, 0) > even
         in_use = sum(not each.draining for each in replicas(group))
-        return had_more, min(len(replicas(group)), even + 1), in_use, available(group), group.current, -group.ordinal
+        health = min(len(replicas(group)), even + 1), in_use, available(group)
+        has_state = len(ctx.holdings.retained_replicas(group.ordinal, role)) > even
+        return had_more, *health, has_state, group.current, -group.ordinal
 
     ranked = sorted((group for group in groups if not group.surge), key=claim, reverse=True)
     shares = {group.ordinal: even + 1 for group in ranked[:remainder]}
     if remainder and len(groups) > ctx.spec.replicas and any(group.outdated for group in groups):
         # A group that is made ahead of its predecessor's end may take the place of one with the larger share.
         shares |= {group.ordinal: even + 1 for group in groups if group.current}
-    # When a group is added, the others give up their replicas only as fast as its own come up.
-    lacking = ctx.totals[role] - sum(min(available(each), shares.get(each.ordinal, even)) for each in groups)
+    # A group gives up its excess only as fast as the others' replicas come up. Available ones make up for any lack.
+    # For a group that has no excess itself the rest are kept too, or a missed probe or a rollout would scale them away.
+    lacking = awaited = ctx.totals[role]
+    for group in groups:
+        share = shares.get(group.ordinal, even)
+        lacking -= (up := min(available(group), share))
+        awaited -= share if placed(group) > share else up
     for group in ranked:
         share = shares.get(group.ordinal, even)
-        if (kept := min(lacking, available(group) - share)) > 0:
-            shares[group.ordinal], lacking = share + kept, lacking - kept
+        if (kept := max(min(lacking, available(group) - share), min(awaited, placed(group) - share))) > 0:
+            shares[group.ordinal], lacking, awaited = share + kept, lacking - kept, awaited - kept
     return shares

@@ -123,8 +123,7 @@ def groups_with_state(ctx: PlanContext, groups: Fleet[Group]) -> Iterator[int]:
 
 def _replicas_with_state(ctx: PlanContext, group: Group, role: str) -> Iterator[int]:
     if not group.roles[role].budget.partition:
-        ids = ((each.role_id or "").rpartition("-") for each in ctx.holdings.retained(group.ordinal))
-        found = {int(ordinal) for name, _, ordinal in ids if name == role and ordinal.isdecimal()}
+        found = ctx.holdings.retained_replicas(group.ordinal, role)
         yield from sorted(found - {replica.ordinal for replica in group.roles[role].with_abandoned})
 
 

@@ -122,6 +122,11 @@ class Holdings:
         companions = members.companions.values() if (members := self.groups.get(group)) else ()
         return (each for each in companions if each.retained_until is not None and not each.terminating)
 
+    def retained_replicas(self, group: int, role: str) -> set[int]:
+        """The ordinals of the role's replicas that have such a companion, whether or not they exist."""
+        ids = ((each.role_id or "").rpartition("-") for each in self.retained(group))
+        return {int(ordinal) for name, _, ordinal in ids if name == role and ordinal.isdecimal()}
+
     def _members(self, view: PodView | ObjectView) -> Members:
         if view.group is not None and view.group not in self.groups:
             self.groups[view.group] = Members()

@@ -192,6 +192,45 @@ def test_a_group_keeps_its_replicas_until_a_new_groups_fit_and_says_so():
     assert counts(simulation) == [3, 3] and not condition(simulation, "RolesScaled")
 
 
+def handing_over(tag):
+    simulation = running(model(of("decode"), groups=1, decodes=6, rolloutStrategy=BY_ROLE))
+    simulation.room = 0 if tag == "v1" else None
+    before = uids(simulation)
+    simulation.server.apply(model(of("decode"), groups=2, decodes=6, tag=tag, rolloutStrategy=BY_ROLE))
+    simulation.run_for(100)
+    return simulation, before
+
+
+@pytest.mark.parametrize("pod", ["llm-0-prefill-0-0", "llm-0-decode-5-0"])
+def test_a_missed_probe_ends_no_hand_over(pod):
+    simulation, before = handing_over("v1")
+
+    simulation.server.report(pod, "unready")
+    simulation.quiesce()
+
+    assert not any("deletionTimestamp" in each["metadata"] for each in simulation.server.pods.values())
+    assert before.items() <= uids(simulation).items()
+
+
+def test_a_bad_image_costs_a_hand_over_no_more_than_the_roles_budget():
+    simulation, before = handing_over("bad")
+
+    assert {name.rpartition("-")[0] for name, _ in before.items() - uids(simulation).items()} == {"llm-0-decode-5"}
+
+
+@pytest.mark.parametrize(("broken", "left"), [((0, 1), [2, 2]), ((0,), [4, 2])])
+def test_a_scale_down_keeps_no_broken_replica_and_lets_sound_ones_stand_in(broken, left):
+    simulation = running(model(of("decode"), decodes=4))
+    for group in broken:
+        simulation.server.report(name := f"llm-{group}-prefill-0-0", "unready")
+        simulation.stuck.add(uids(simulation)[name])
+
+    ask(simulation, 4)
+    simulation.run_for(30)
+
+    assert counts(simulation) == left
+
+
 @pytest.mark.parametrize(("groups", "total"), [(2, 5), (3, 7), (3, 8)])
 @pytest.mark.parametrize(
     ("also", "spec"),

@@ -5,6 +5,7 @@ from kthena.api import names
 from kthena.k8s.kinds import POD
 from kthena.testing import Rejected, check_contract, render
 from plugins_builtin.volume_claims import CLAIM
+from tests.builtin.test_autoscaler_roles import ask, of
 from tests.simulation.scenarios import each_state, running, uids
 from tests.support.specs import BY_ROLE, plugin, role, rolling, serving, template
 from tests.unit.command_line import diff
@@ -247,3 +248,13 @@ def test_retained_claims_are_reused_by_a_successor_and_go_with_it_only_on_delete
 
     site.delete(MODEL_SERVING, "llm")
     site.until(lambda: not claims(), "the claims to go")
+
+
+def test_the_odd_replica_of_a_total_returns_to_its_claims_after_a_stop():
+    manifest = model(workers=0, also=[of("a")], whenScaled="Delete")
+    simulation = running(manifest)
+    simulation.server.report("llm-0-a-1-0", "unready")
+    ask(simulation, 3, "a")
+    before = after(simulation, manifest)
+
+    assert "weights-llm-1-a-1-0" in before and after(simulation, stopped(manifest), manifest) == before
