@@ -88,14 +88,19 @@ def _sparing_roles(ctx: PlanContext, group: Group | None, decision: Decision) ->
 
 
 def _within_groups(ctx: PlanContext, strategy: Strategy, groups: Fleet[Group], effects: Effects) -> Fleet[Group]:
+    def scale(group: Group, _: bool) -> tuple[Group, Effects]:
+        own = Effects(ctx.now)
+        return _move_replicas(ctx, group, _scaled_roles(ctx, group, own), own), own
+
+    # A replica that a scale-down removes must not seem to cover a paced stop. Otherwise one scan of the groups will do.
+    if scales_first := bool(ctx.chain.implementing("pace_roles")):
+        groups = _each_group(ctx, "scale roles", None, groups, scale, effects)
     allowance = pace(ctx, strategy, groups, effects)
 
-    def work(group: Group, _: bool) -> tuple[Group, Effects | None]:
+    def work(group: Group, protected: bool) -> tuple[Group, Effects | None]:
         if group.teardown:
             return group, None
-        own = Effects(ctx.now)
-        if ctx.valid:
-            group = _move_replicas(ctx, group, _scaled_roles(ctx, group, own), own)
+        group, own = (group, Effects(ctx.now)) if scales_first else scale(group, protected)
         if ctx.may_roll:
             group = _move_replicas(ctx, group, roll_decisions(ctx, strategy, group, allowance), own)
         # Last, so that a failing unit which is due for an update is not first rebuilt as it was.
@@ -105,6 +110,8 @@ def _within_groups(ctx: PlanContext, strategy: Strategy, groups: Fleet[Group], e
 
 
 def _scaled_roles(ctx: PlanContext, group: Group, effects: Effects) -> list[Decision]:
+    if group.teardown or not ctx.valid:
+        return []
     proposals = ((replicas, scaling.scale_role(ctx, group, role, effects)) for role, replicas in group.roles.items())
     return [each for replicas, proposal in proposals if proposal for each in admit(replicas, proposal)]
 

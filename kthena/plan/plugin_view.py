@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from kthena.plan.actions import Effects, HookCall
 from kthena.plan.context import PlanContext
+from kthena.plan.health import is_due_for_restart
 from kthena.plan.units import Fleet, Group
 from kthena.plugins.cluster import Cluster
 from kthena.plugins.contexts import ServingContext
@@ -50,23 +51,33 @@ class _RoleStates(Mapping[str, RoleState]):
         self._edited = {
             role for role in self._roles for each in behind if ctx.revisions.compare(each, role) is Comparison.REPLACE
         }
-        self._states: dict[str, RoleState] = {}
+        self._ctx, self._states = ctx, dict[str, RoleState]()
 
     def __getitem__(self, role: str) -> RoleState:
         if role not in self._states:
             fleets = [group.roles[role] for group in self._groups if role in group.roles]
             free = [each for fleet in fleets for each in fleet.staying if each.ordinal not in fleet.protected]
-            unplaced = sum(each.record.added and not each.surge for each in free)
+            unplaced = sum(each.scaling_up for each in free)
             # Those that a scale-down has yet to remove count in the whole, since they count among the updated.
             whole = max(self._totals[role], sum(max(len(fleet.regular), fleet.budget.desired) for fleet in fleets))
             self._states[role] = RoleState(
                 desired=self._totals[role],
                 replicas=sum(len(fleet.staying) for fleet in fleets),
-                changed=role in self._edited or any(each.outdated for each in free),
+                changed=role in self._edited or any(each.outdated for each in free) or self._is_restarting(role),
                 unprotected=max(0, whole - unplaced - sum(len(fleet.protected) for fleet in fleets)),
                 updated=sum(each.available and not each.outdated for each in free),
             )
         return self._states[role]
+
+    def _is_restarting(self, role: str) -> bool:
+        """A restart changes no revision. The role's lasts until all that were asked for with it or before are over."""
+        times = self._ctx.restart_times
+        outdated = ((group, x) for group in self._groups if group.outdated for x in group.staying if x.outdated)
+        return role in times and any(
+            is_due_for_restart(self._ctx, each.role, each.pods) and times[each.role] <= times[role]
+            for group, each in outdated
+            if not group.protects(each)
+        )
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._roles)

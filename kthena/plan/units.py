@@ -73,6 +73,11 @@ class Replica(Unit):
         return self.role, self.ordinal
 
     @property
+    def scaling_up(self) -> bool:
+        """A raised count, of its role or of the groups, has added it, and it has yet to find nodes."""
+        return (self.record.added or self.record.in_new_group) and not self.surge
+
+    @property
     def intact(self) -> bool:
         """No pod is missing, terminating or updated to another revision."""
         pods = self.pods.values()

@@ -17,7 +17,7 @@ class RoleState:
     """The present rollout replaces its pods, or has done so."""
     unprotected: int
     """`desired` and those that a scale-down has yet to remove, less those that partitions keep on their revisions, and
-    those of a scale-up that have no node yet."""
+    those of a scale-up, of the role or of the groups, that have no node yet."""
     updated: int
     """The unprotected ones that are up to date and available."""
 

@@ -5,12 +5,15 @@ from itertools import permutations
 
 import pytest
 
+from kthena.api import names
+from kthena.client.client import ApiError
 from kthena.k8s.kinds import POD
+from kthena.k8s.times import format_time
 from kthena.testing import Rejected, check_contract, render
 from tests.builtin.test_autoscaler_roles import ask, of
-from tests.simulation.cluster import Simulation, is_ready
+from tests.simulation.cluster import NO_ROOM, Simulation, is_ready
 from tests.simulation.oracle import place, uid
-from tests.simulation.scenarios import condition, each_state, running
+from tests.simulation.scenarios import condition, each_state, refuse_creates, running, uids
 from tests.support.site import image
 from tests.support.specs import BY_ROLE, plugin, role, serving, template
 from tests.unit.command_line import diff
@@ -68,8 +71,18 @@ def test_a_surge_that_goes_before_the_last_replacement_is_ready_waits_for_its_gr
     assert updated(simulation) == {"prefill": 3 * count} and len(simulation.server.pods) == 3 * (count + 1)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("KTHENA_LONG", 24))))
-def test_on_a_full_cluster_no_surge_stalls_the_rollout_or_breaks_a_limit(seed):
+def limit_room(monkeypatch, simulation, pods, limited_by):
+    if limited_by == "quota":
+        refusal = ApiError(403, "exceeded quota: pods")
+        refuse_creates(monkeypatch, lambda _, dry_run: not dry_run and len(simulation.server.pods) >= pods and refusal)
+    else:
+        monkeypatch.setitem(NO_ROOM, "reason", {"scheduler": "Unschedulable", "queue": "SchedulingGated"}[limited_by])
+        simulation.room = pods
+
+
+@pytest.mark.parametrize("limited_by", ["scheduler", "queue", "quota"])
+@pytest.mark.parametrize("seed", range(int(os.environ.get("KTHENA_LONG", 16))))
+def test_on_a_full_cluster_no_surge_stalls_the_rollout_or_breaks_a_limit(monkeypatch, seed, limited_by):
     pick = random.Random(seed)
     counts, groups, spare = (pick.randint(1, 3), pick.randint(1, 3)), pick.randint(2, 3), pick.randint(0, 2)
     most, skew = pick.randint(1, groups - 1), pick.choice([None, 0, 20, 50])
@@ -94,7 +107,8 @@ def test_on_a_full_cluster_no_surge_stalls_the_rollout_or_breaks_a_limit(seed):
             assert shares[name] - shares[other] <= max(skew / 100, 1 / totals[name]) + 1e-9
 
     simulation = running(old)
-    simulation.room, simulation.before_write = sum(totals.values()) + spare, check
+    simulation.before_write = check
+    limit_room(monkeypatch, simulation, sum(totals.values()) + spare, limited_by)
 
     simulation.server.apply(new)
 
@@ -117,6 +131,31 @@ def test_a_surge_that_a_replacement_has_overtaken_does_not_start_when_room_appea
     simulation.run()
 
     assert updated(simulation) == {"prefill": 1}
+
+
+def test_a_surge_that_a_queue_holds_for_a_moment_is_made_once(monkeypatch):
+    simulation = running(in_step("v1", "v1"))
+    limit_room(monkeypatch, simulation, 0, "queue")
+    before = uids(simulation)
+    simulation.server.apply(in_step("v2", "v2"))
+    simulation.quiesce()
+    surges = uids(simulation).items() - before.items()
+
+    simulation.run_nodes()
+    simulation.server.now += 5
+    simulation.quiesce()
+
+    assert surges and uids(simulation).items() == before.items() | surges
+
+
+def test_a_surge_that_the_rollout_waits_beside_is_not_said_to_be_stopping():
+    settings = {"groups": 1, "budget": {"maxUnavailable": 0, "maxSurge": 1}, "maxSkewPercent": 0}
+    simulation = running(paced(**settings))
+
+    simulation.server.apply(paced("v2", "bad", **settings))
+    simulation.settle()
+
+    assert "waiting for the surge in group llm-0 to end" in condition(simulation, "Stalled")["message"]
 
 
 def run_where_none_fits(simulation, is_unplaced):
@@ -254,6 +293,16 @@ def test_one_group_at_a_time_on_a_real_server(site):
     assert set(site.images().values()) == {"v2"}
 
 
+def test_surges_that_a_real_quota_refuses_make_way_for_replacements(site):
+    settings = {"counts": (1, 1), "groups": 2, "budget": {"maxUnavailable": 1, "maxSurge": 1}, "maxSkewPercent": 0}
+    site.up(paced(**settings))
+    site.limit_pods(4)
+
+    site.up(paced("v2", "v2", **settings))
+
+    assert list(site.images().values()) == ["v2"] * 4
+
+
 def test_a_scale_up_that_does_not_fit_holds_no_other_role_back():
     simulation = running(paced(counts=(4, 1), groups=1, maxSkewPercent=20))
     simulation.server.apply(paced("v2", "v2", counts=(4, 1), groups=1, maxSkewPercent=20))
@@ -286,3 +335,68 @@ def test_scaling_the_slow_role_does_not_let_the_other_run_ahead(peak, also):
         simulation.run_for(30)
 
     assert sum(role == "prefill" for _, role, _ in ready(simulation, "v1")) >= 5
+
+
+def groups_with(simulation, name):
+    return len({group for group, own, _ in ready(simulation) if own == name})
+
+
+@pytest.mark.parametrize("by_hand", [False, True], ids=["autoscaler", "by-hand"])
+@pytest.mark.parametrize("tag", ["v2", "bad"])
+@pytest.mark.parametrize("also", [None, "routed", "in-place-update"])
+def test_replicas_that_a_scale_down_removes_cover_no_stop(also, tag, by_hand):
+    chain = [*[of("decode")] * (not by_hand), *([plugin(also)] if also else [])]
+    settings = {"maxUnavailableGroups": 1, "also": chain}
+    simulation = running(paced(counts=(1, 2), **settings))
+
+    simulation.server.apply(paced("v1", tag, counts=(1, 1 if by_hand else 2), **settings))
+    if not by_hand:
+        simulation.quiesce()
+        ask(simulation, 3)
+
+    assert min(groups_with(simulation, "decode") for _ in each_state(simulation)) == 2
+
+
+def restarted(simulation, manifest, *keys):
+    simulation.server.now += 100
+    annotations = manifest["metadata"].get("annotations", {}) | dict.fromkeys(keys, format_time(simulation.server.now))
+    simulation.server.now += 5
+    manifest["metadata"]["annotations"] = annotations
+    simulation.server.apply(manifest)
+    return uids(simulation)
+
+
+def test_a_restart_keeps_the_roles_in_step_too():
+    manifest = paced(counts=(10, 1), groups=1, maxSkewPercent=10)
+    simulation = running(manifest)
+
+    before = restarted(simulation, manifest, names.RESTARTED_AT)
+    run_where_none_fits(simulation, lambda name, _: "decode" in name)
+
+    assert sorted(name.split("-")[2] for name, _ in uids(simulation).items() - before.items()) == ["decode", "prefill"]
+
+
+def test_a_role_that_was_restarted_earlier_holds_no_later_restart_back():
+    manifest = paced(counts=(4, 1), groups=1, maxSkewPercent=10)
+    simulation = running(manifest)
+    restarted(simulation, manifest, names.role_restarted_at("decode"))
+    run_where_none_fits(simulation, lambda name, _: "decode" in name)
+
+    before = restarted(simulation, manifest, names.role_restarted_at("prefill"))
+    run_where_none_fits(simulation, lambda name, _: "decode" in name)
+
+    assert len(uids(simulation).items() - before.items()) == 4
+
+
+def test_a_new_group_that_does_not_fit_is_left_out_of_the_shares():
+    settings = {"maxSkewPercent": 20, "also": [plugin("in-place-update")]}
+    simulation = running(paced(groups=2, **settings))
+    simulation.room = 8
+    simulation.server.apply(paced(groups=3, **settings))
+    simulation.run()
+    simulation.restart()
+
+    simulation.server.apply(paced("v2", "v2", groups=3, **settings))
+    simulation.run_for(3000)
+
+    assert updated(simulation) == {"prefill": 4, "decode": 4}

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from math import inf
 from typing import NamedTuple
 
+from kthena.api import names
+from kthena.k8s.kinds import POD
 from kthena.plan.actions import Action, Decision, Effects, Hold
 from kthena.plan.budgets import admit
 from kthena.plan.context import PlanContext
@@ -19,6 +21,9 @@ from kthena.state.observed_units import ReplicaId
 
 Step = tuple[int, str, Action]
 """In one group, for one role."""
+
+# A queue such as Kueue's holds every pod for a moment, and a gang scheduler may not say why a pod waits.
+_PLACEMENT_SECONDS = 30
 
 
 class Allowance(NamedTuple):
@@ -54,7 +59,7 @@ def pace(ctx: PlanContext, strategy: Strategy, groups: Fleet[Group], effects: Ef
     effects.hook_failed(*errors)
     if errors:
         return Allowance({})
-    pacer = _Pacer(ctx, paces, groups, view.roles)
+    pacer = _Pacer(ctx, paces, groups, view.roles, effects)
     proposed = [
         (group, step, replica)
         for group in pacer.standing
@@ -74,7 +79,12 @@ class _Pacer:
     """Keeps count of the limits while one plan's steps are taken."""
 
     def __init__(
-        self, ctx: PlanContext, paces: Sequence[Pace], groups: Fleet[Group], roles: Mapping[str, RoleState]
+        self,
+        ctx: PlanContext,
+        paces: Sequence[Pace],
+        groups: Fleet[Group],
+        roles: Mapping[str, RoleState],
+        effects: Effects,
     ) -> None:
         ranked = sorted(groups.staying, key=_turn)
         self.standing = [group for group in ranked if group.teardown is None]
@@ -85,12 +95,10 @@ class _Pacer:
         # Groups that are down already use the limit up, and the first of them may go on.
         self._open_groups = set([group.ordinal for group in ranked if _is_down(group)][: self._most_groups])
         self._started, self._stopping = _started(groups), Counter[tuple[int, str]]()
-        unplaced = [
-            (group, each)
-            for group in self.standing
-            for each in group.staying
-            if _has_no_node(each) and not each.outdated and each.role in roles and roles[each.role].changed
-        ]
+        changed = {name for name, role in roles.items() if role.changed}
+        waiting = [(group, x) for group in self.standing for x in group.staying if _has_no_node(ctx, group, x, effects)]
+        unplaced = [(group, each) for group, each in waiting if each.role in changed and not each.outdated]
+        self._without_node = {each for _, each in waiting}
         self._unplaced_surges = Counter(each.role for _, each in unplaced if each.surge)
         self._replacement_waits = any(_is_replacement(group, each) for group, each in unplaced)
         self._needed_surge_waits = any(each.surge and _needs_surge(group, each.role) for group, each in unplaced)
@@ -118,7 +126,7 @@ class _Pacer:
         for group, surge in surges:
             role, excess = surge.role, self._started[surge.role] - self._most_updated(surge.role)[0]
             is_spare = surge.ready and self._left_without(group, surge) >= group.roles[role].budget.min_available
-            if _has_no_node(surge) and excess > 0:
+            if surge in self._without_node and excess > 0:
                 self._started[role] -= not surge.outdated
                 yield group.ordinal, surge.id
             elif is_spare and excess >= 0 and self._makes_way(group, role) and self._stop(group, surge):
@@ -166,14 +174,23 @@ def _step(decision: Decision, replica: Replica | None) -> Step | None:
     return (decision.group, decision.replica[0], decision.action) if is_step else None
 
 
-def _has_no_node(replica: Replica) -> bool:
-    return any(cause.reason == "Unschedulable" for cause in replica.causes)
+def _has_no_node(ctx: PlanContext, group: Group, replica: Replica, effects: Effects) -> bool:
+    """Whether it waits for room: at the scheduler, in a queue, or at a quota that refuses its pods."""
+    if replica.ready or replica.teardown:
+        return False
+    missing = ((POD, names.pod_name(ctx.serving.name, group.ordinal, *replica.id, each)) for each in replica.missing)
+    unbound = (pod for pod in replica.pods.values() if not (pod.node or pod.running or pod.terminating))
+    return (
+        any(cause.reason == "Unschedulable" for cause in replica.causes)
+        or not ctx.snapshot.outcomes.failed_writes.isdisjoint(missing)
+        or any(not effects.waits_until(pod.created + _PLACEMENT_SECONDS) for pod in unbound)
+    )
 
 
 def _is_replacement(group: Group, replica: Replica) -> bool:
     """Whether the rollout may have made it. A role that needs a surge leaves no group without a ready replica."""
     is_new_group = _needs_surge(group, replica.role) and not any(each.ready for each in group.replicas)
-    return not (replica.surge or replica.record.added or group.protects(replica) or is_new_group)
+    return not (replica.surge or replica.scaling_up or group.protects(replica) or is_new_group)
 
 
 def _needs_surge(group: Group, role: str) -> bool:
@@ -181,7 +198,7 @@ def _needs_surge(group: Group, role: str) -> bool:
 
 
 def _is_down(group: Group) -> bool:
-    """A scale-up that does not fit must not hold the rollout for good."""
+    """A role's scale-up that does not fit must not hold the rollout. A new group counts, as in a Deployment."""
     lacks = any(not (each.available or each.surge or each.record.added) for each in group.staying)
     return not group.available and (lacks or not group.can_serve)
 
@@ -197,6 +214,5 @@ def _started(groups: Fleet[Group]) -> Counter[str]:
         replica.role
         for group in groups.staying
         for replica in group.staying
-        if (replica.teardown or not replica.outdated)
-        and not (group.protects(replica) or (replica.record.added and not replica.surge))
+        if (replica.teardown or not replica.outdated) and not (group.protects(replica) or replica.scaling_up)
     )

@@ -17,6 +17,8 @@ def unit_waits(ctx: PlanContext, groups: Fleet[Group], *, counted: bool = True) 
         yield f"pods of {group_names(ctx, draining)} to drain"
     if stopping := [each.ordinal for each in groups.units if each.teardown or _is_shrinking(each)]:
         yield f"pods of {group_names(ctx, stopping)} to stop"
+    if surging := [each.ordinal for each in groups.units if each.surplus and any(x.surge for x in each.replicas)]:
+        yield f"the surge in {group_names(ctx, surging)} to end"
     if counted and (excess := len(groups.units) - groups.budget.desired):
         yield f"{abs(excess)} group{'s' * (abs(excess) > 1)} to be {'removed' if excess > 0 else 'created'}"
     if groups.abandoned:
@@ -25,7 +27,7 @@ def unit_waits(ctx: PlanContext, groups: Fleet[Group], *, counted: bool = True) 
 
 def _is_shrinking(group: Group) -> bool:
     """A surplus that a plugin has pinned is not on its way out."""
-    return group.surplus and any(each.teardown or each.surge for each in group.replicas)
+    return group.surplus and any(each.teardown for each in group.replicas)
 
 
 def other_waits(holds: Sequence[Hold], conditions: Sequence[Condition], *, has_work: bool) -> Iterator[str]:
