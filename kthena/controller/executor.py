@@ -65,7 +65,8 @@ class Executor:
         self._client, self._expectations, self._outcomes, self._traffic = client, expectations, outcomes, traffic
         self._brake, self._metadata = brake, serving["metadata"]
         self._namespace: str = self._metadata["namespace"]
-        self.failed: set[Key] = set()
+        self.failed: dict[Key, int] = {}
+        """Each with the HTTP status of its refusal, or of the one that kept it from being sent. Otherwise 0."""
         self.troubles: list[Trouble] = []
         self.held = False
         """The brake has held a write, which counts as failed."""
@@ -80,24 +81,27 @@ class Executor:
 
     async def together(self, writes: Sequence[Write]) -> None:
         """Creates go out 1, 2, 4, ... at a time, so that a quota's refusal costs one request and not hundreds."""
-        pending, closed, size = deque(writes), set[Hashable](), len(writes)
-        workers = failures = 0
+        pending, closed, size = deque(writes), dict[Hashable, int](), len(writes)
+        workers, failures = 0, list[int]()
 
         async def work() -> None:
-            nonlocal workers, failures
+            nonlocal workers
             while pending and workers <= self._traffic.batch(size):
                 write = pending.popleft()
-                refused = write.lane is not None and write.lane in closed
-                if refused or failures >= MAX_FAILURES or not self.failed.isdisjoint(write.needs):
-                    self.failed.add(write.key)
+                if write.lane is not None and write.lane in closed:
+                    self.failed[write.key] = closed[write.lane]
+                elif unmet := [self.failed[each] for each in write.needs if each in self.failed]:
+                    self.failed[write.key] = unmet[0]
+                elif len(failures) >= MAX_FAILURES:
+                    self.failed[write.key] = failures[-1]
                 elif self._is_held(write):
                     continue
                 # A taken name says nothing about the other writes.
                 elif (error := await self._send(write)) is None or error.status == 409:
                     hire(1)
                 else:
-                    failures += 1
-                    closed.add(write.lane)
+                    failures.append(error.status)
+                    closed[write.lane] = error.status
                     if workers > 1:
                         break
             workers -= 1
@@ -117,7 +121,7 @@ class Executor:
 
     def _is_held(self, write: Write) -> bool:
         if is_held := self._brake.holds(write):
-            self.failed.add(write.key)
+            self.failed[write.key] = 0
             self.held = True
         return is_held
 
@@ -127,7 +131,7 @@ class Executor:
         except ApiError as error:
             if error.status == 409 and write.may_exist and await self._is_ours(write):
                 return None
-            self.failed.add(write.key)
+            self.failed[write.key] = error.status
             await self._explain(write, error)
             return error
         self._brake.note(write)
@@ -176,7 +180,7 @@ class Executor:
         elif write.verb == "create":
             await self._name_taken(write)
         # One conflict is an ordinary race, such as with the kubelet.
-        elif write.kind == POD and error.status == 409 and write.key in self._outcomes.failed_writes:
+        elif write.kind == POD and error.status == self._outcomes.failed_writes.get(write.key) == 409:
             self.troubles.append(Trouble(_REASONS[write.verb], f"cannot {write}: someone keeps changing the pod"))
 
     async def _needs_replacing(self, write: Write, error: ApiError) -> bool:

@@ -193,7 +193,7 @@ class Reconciler:
         self.hooks.start(key, outcomes, [each for each in effects.calls if each.deadline is None], effects.now)
         # Nothing is done until the record is stored, so the brake may hold that only while no pod needs a write.
         # One that has failed before does not count, or a full quota would release the brake for good.
-        may_hold = {write.key for write in made.writes if write.kind == POD} <= outcomes.failed_writes
+        may_hold = all(write.key in outcomes.failed_writes for write in made.writes if write.kind == POD)
         if await executor.one_by_one(made.memory, may_hold=may_hold):
             await self._carry_out(key, serving, made, executor)
         elif not (executor.troubles or executor.held):
@@ -243,7 +243,7 @@ class Reconciler:
         await asyncio.gather(*(tracked.notifier.emit_now(serving, event) for event in effects.evidence))
         for step in filter(None, made.steps):
             await executor.together(step)
-        tracked.outcomes.failed_writes = frozenset(executor.failed)
+        tracked.outcomes.failed_writes = executor.failed
         # A rebuild of which no pod could be deleted is decided again in the next pass.
         for cause, pods in effects.rebuilds:
             if not (pods and all((POD, name) in executor.failed for name in pods)):

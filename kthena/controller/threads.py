@@ -25,7 +25,7 @@ def in_thread(work: Callable[[], _T], name: str) -> Future[_T]:
     def run() -> None:
         threading.current_thread().name = name
         try:
-            # What one tenant's hook has set must not reach the next.
+            # The context variables that one tenant's hook has set must not reach the next.
             outcome.set_result(Context().run(work))
         except BaseException as error:
             outcome.set_exception(error)

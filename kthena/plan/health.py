@@ -125,8 +125,8 @@ def _assess_replica(ctx: PlanContext, observed: ObservedReplica, group_teardown:
     missing = tuple(worker for worker in range(size) if worker not in pods)
     if not (missing or record.whole):
         record = record._replace(whole=True)
-    if (record.added or record.in_new_group) and not missing and all(pod.node or pod.ready for pod in pods.values()):
-        record = record._replace(added=False, in_new_group=False)
+    if (record.added or record.founding) and not missing and all(pod.node or pod.ready for pod in pods.values()):
+        record = record._replace(added=False, founding=False)
     teardown = group_teardown or record.teardown
     ready = teardown is None and not missing and all(pod.ready for pod in pods.values())
     available = ready and not _awaits_hooks(ctx, observed)

@@ -84,12 +84,22 @@ def with_shares(ctx: PlanContext, groups: Fleet[Group]) -> Fleet[Group]:
 def handovers(ctx: PlanContext, groups: Fleet[Group]) -> Iterator[Hold]:
     """Says where a group keeps more than its part, which lasts for as long as another's replicas find no node."""
     for role, total in ctx.totals.items():
-        due = -(-total // max(1, ctx.spec.replicas))
+        due = _due(ctx, total)
         for group in groups.staying:
-            if (kept := dict(group.observed.record.shares).get(role, 0)) > due:
+            if (kept := _share(group, role)) > due:
                 what = f"group {ctx.group_name(group.ordinal)} keeps {kept} {role} replicas where {due} would do"
                 why = "the other groups' are not available yet; if they lack room, lower the role's count"
                 yield Hold("RolesScaled", "HandingOver", role, f"{what}: {why}")
+
+
+def _due(ctx: PlanContext, total: int) -> int:
+    """The largest share outside a hand-over."""
+    return -(-total // max(1, ctx.spec.replicas))
+
+
+def _share(group: Group, role: str) -> int:
+    """0 for the even one."""
+    return dict(group.observed.record.shares).get(role, 0)
 
 
 def _uneven_shares(ctx: PlanContext, groups: Sequence[Group], role: str) -> dict[int, int]:
@@ -103,11 +113,11 @@ def _uneven_shares(ctx: PlanContext, groups: Sequence[Group], role: str) -> dict
         return sum(each.available for each in replicas(group)) if group.can_serve else 0
 
     def placed(group: Group) -> int:
-        return sum(not each.record.added for each in replicas(group))
+        return sum(not each.scaling_up for each in replicas(group))
 
     def claim(group: Group) -> tuple[int, ...]:
         """Who gets the remainder: first who had it, then who has the pods or their state, as neither can move."""
-        had_more = dict(group.observed.record.shares).get(role, 0) > even
+        had_more = _share(group, role) > even
         in_use = sum(not each.draining for each in replicas(group))
         health = min(len(replicas(group)), even + 1), in_use, available(group)
         has_state = len(ctx.holdings.retained_replicas(group.ordinal, role)) > even
@@ -119,12 +129,16 @@ def _uneven_shares(ctx: PlanContext, groups: Sequence[Group], role: str) -> dict
         # A group that is made ahead of its predecessor's end may take the place of one with the larger share.
         shares |= {group.ordinal: even + 1 for group in groups if group.current}
     # A group gives up its excess only as fast as the others' replicas come up. Available ones make up for any lack.
-    # For a group that has no excess itself the rest are kept too, or a missed probe or a rollout would scale them away.
-    lacking = awaited = ctx.totals[role]
+    lacking = awaited = unplaced = ctx.totals[role]
     for group in groups:
         share = shares.get(group.ordinal, even)
         lacking -= (up := min(available(group), share))
         awaited -= share if placed(group) > share else up
+        unplaced -= min(placed(group), share)
+    # In a hand-over the others are kept too, or a missed probe or a rollout would scale them away.
+    last_due = _due(ctx, ctx.record.totals.get(role, 0))
+    if not (unplaced or any(_share(group, role) > last_due for group in groups)):
+        awaited = 0
     for group in ranked:
         share = shares.get(group.ordinal, even)
         if (kept := max(min(lacking, available(group) - share), min(awaited, placed(group) - share))) > 0:

@@ -44,14 +44,8 @@ def apply_to_group(ctx: PlanContext, group: Group, decisions: Sequence[Decision]
         elif decision.action is Action.CREATE:
             is_newcomer = bool(group.replicas) and group.ready and key[0] not in group.observed.needed_roles
             added = any(group.pods)
-            in_new_group = ctx.rules.mixes_revisions and bool(ctx.holdings.pods) and not (added or group.replicas)
             changed[key] = ReplicaRecord(
-                key[0],
-                decision.revision,
-                newcomer=is_newcomer,
-                added=added,
-                in_new_group=in_new_group,
-                surge=decision.surge,
+                key[0], decision.revision, newcomer=is_newcomer, added=added, founding=not added, surge=decision.surge
             )
         else:
             changed[key] = _decided(changed.get(key, replicas[key].record), decision)

@@ -74,8 +74,8 @@ class Replica(Unit):
 
     @property
     def scaling_up(self) -> bool:
-        """A raised count, of its role or of the groups, has added it, and it has yet to find nodes."""
-        return (self.record.added or self.record.in_new_group) and not self.surge
+        """It is new, in place of no other, and has yet to find nodes."""
+        return (self.record.added or self.record.founding) and not self.surge
 
     @property
     def intact(self) -> bool:

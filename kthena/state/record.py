@@ -59,8 +59,8 @@ class ReplicaRecord(NamedTuple):
     """It brings its role to a group that was serving without it, and has not been available yet."""
     added: bool = False
     """It has joined a group that had pods, and has yet to find nodes. The gang does not wait for it."""
-    in_new_group: bool = False
-    """Its group has joined others that had pods, and it has yet to find nodes. Noted only for role rollouts."""
+    founding: bool = False
+    """It was made for a group that had no pods, and has yet to find nodes."""
     surge: bool = False
     teardown: Teardown | None = None
     scaled: bool = False

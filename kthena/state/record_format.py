@@ -90,7 +90,7 @@ class _Replicas(_Units):
     whole: bool = False
     newcomer: bool = False
     added: bool = False
-    in_new_group: bool = False
+    founding: bool = False
     in_place: tuple[str, int] | None = None
     health: _Failures = Field(default_factory=_Failures)
 

@@ -52,8 +52,8 @@ class Outcomes:
     refused_revision: Outcome | None = None
     """Its value is the ControllerRevision's name and the `Trouble`."""
     record_refused_at: float = 0
-    failed_writes: frozenset[Key] = frozenset()
-    """Those that were not made when a plan was last carried out."""
+    failed_writes: dict[Key, int] = field(default_factory=dict)
+    """Those that were not made when a plan was last carried out, each with the HTTP status behind that, or 0."""
     written: dict[Key, tuple[str, str]] = field(default_factory=dict)
     """Each companion's digest as we last wrote it, and the resourceVersion that this gave. The object is then in order
     whatever it holds, which ends a fight with a server that rewrites what we send."""

@@ -192,6 +192,12 @@ def test_a_group_keeps_its_replicas_until_a_new_groups_fit_and_says_so():
     assert counts(simulation) == [3, 3] and not condition(simulation, "RolesScaled")
 
 
+def kept(simulation):
+    """By group, the decode replicas that are not being deleted."""
+    pods = (pod for pod in simulation.server.pods.values() if "deletionTimestamp" not in pod["metadata"])
+    return Counter(group for group, name, _ in set(map(place, pods)) if name == "decode")
+
+
 def handing_over(tag):
     simulation = running(model(of("decode"), groups=1, decodes=6, rolloutStrategy=BY_ROLE))
     simulation.room = 0 if tag == "v1" else None
@@ -210,6 +216,50 @@ def test_a_missed_probe_ends_no_hand_over(pod):
 
     assert not any("deletionTimestamp" in each["metadata"] for each in simulation.server.pods.values())
     assert before.items() <= uids(simulation).items()
+
+
+@pytest.mark.parametrize(("groups", "total"), [(3, 6), (2, 4)])
+def test_a_further_scaling_beside_a_missed_probe_takes_no_replica_that_has_no_successor(groups, total):
+    simulation, _ = handing_over("v1")
+    simulation.server.report("llm-0-prefill-0-0", "unready")
+    simulation.quiesce()
+
+    simulation.server.apply(model(of("decode"), groups=groups, decodes=6, rolloutStrategy=BY_ROLE))
+    ask(simulation, total)
+    simulation.quiesce()
+
+    assert kept(simulation)["llm-0"] == total
+
+
+def test_a_missed_probe_ends_no_hand_over_to_a_group_that_is_still_loading():
+    simulation = running(model(of("decode"), groups=1, decodes=6))
+    before = uids(simulation)
+    simulation.server.apply(model(of("decode"), groups=2, decodes=6))
+    simulation.quiesce()
+    for name in uids(simulation).keys() - before.keys():
+        pod = simulation.server.pods[name]
+        simulation.server.put(POD, pod | {"spec": pod["spec"] | {"nodeName": "node"}})
+        simulation.server.report(name, "unready")
+    simulation.quiesce()
+
+    simulation.server.report("llm-0-prefill-0-0", "unready")
+    simulation.quiesce()
+
+    assert kept(simulation) == {"llm-0": 6, "llm-1": 3}
+
+
+def test_the_odd_replica_of_a_total_is_not_kept_for_a_broken_one_when_it_is_broken_too():
+    simulation = running(model(of("decode"), decodes=3))
+    ask(simulation, 5)
+    simulation.settle()
+    for name in ("llm-0-decode-0-0", "llm-1-decode-0-0"):
+        simulation.server.report(name, "unready")
+        simulation.stuck.add(uids(simulation)[name])
+
+    ask(simulation, 4)
+    simulation.run_for(30)
+
+    assert kept(simulation) == {"llm-0": 2, "llm-1": 2}
 
 
 def test_a_bad_image_costs_a_hand_over_no_more_than_the_roles_budget():

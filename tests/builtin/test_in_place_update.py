@@ -2,6 +2,7 @@ import pytest
 
 from kthena import MODEL_SERVING, Label, Plugin, container, hookimpl
 from kthena.api import names
+from kthena.client.client import ApiError
 from kthena.controller.brake import FREE_REPEATS
 from kthena.k8s.kinds import CONFIG_MAP, CONTROLLER_REVISION, POD
 from kthena.k8s.objects import merge_patch
@@ -271,6 +272,24 @@ def test_a_pod_that_someone_keeps_changing_is_named(monkeypatch):
     passes(simulation, 5)
 
     assert "llm-0-decode-0-0: someone keeps changing the pod" in condition(simulation, "Reconciled")["message"]
+
+
+@pytest.mark.parametrize("statuses", [[409], [500, 409]])
+def test_one_conflict_is_not_reported(monkeypatch, statuses):
+    simulation, update, left = running(model(groups=1)), FaultyClient.update, list(statuses)
+
+    async def refused(self, kind, namespace, body, **options):
+        if body["metadata"]["name"] == "llm-0-decode-0-0" and left:
+            raise ApiError(left.pop(0), "not now")
+        return await update(self, kind, namespace, body, **options)
+
+    monkeypatch.setattr(FaultyClient, "update", refused)
+    simulation.server.apply(model("v2", groups=1))
+
+    for _ in range(8):
+        passes(simulation, 1)
+        assert "UpdateRefused" not in str(simulation.status)
+    assert not left
 
 
 def test_a_pod_that_cannot_be_taken_out_of_traffic_keeps_its_image_and_so_do_its_workers(monkeypatch):

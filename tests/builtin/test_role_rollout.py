@@ -1,7 +1,7 @@
+import itertools
 import os
 import random
 from collections import Counter
-from itertools import permutations
 
 import pytest
 
@@ -11,6 +11,7 @@ from kthena.k8s.kinds import POD
 from kthena.k8s.times import format_time
 from kthena.testing import Rejected, check_contract, render
 from tests.builtin.test_autoscaler_roles import ask, of
+from tests.builtin.test_volume_claims import stopped
 from tests.simulation.cluster import NO_ROOM, Simulation, is_ready
 from tests.simulation.oracle import place, uid
 from tests.simulation.scenarios import condition, each_state, refuse_creates, running, uids
@@ -103,7 +104,7 @@ def test_on_a_full_cluster_no_surge_stalls_the_rollout_or_breaks_a_limit(monkeyp
         assert all(count <= each["maxUnavailable"] for _, each, count in lacking)
         assert len({n for n, _, count in lacking if count > 0}) <= most
         shares.update(Counter({name: min(1, updated(simulation)[name] / totals[name]) for name in totals}) - shares)
-        for name, other in permutations(totals) if skew is not None else ():
+        for name, other in itertools.permutations(totals) if skew is not None else ():
             assert shares[name] - shares[other] <= max(skew / 100, 1 / totals[name]) + 1e-9
 
     simulation = running(old)
@@ -112,7 +113,10 @@ def test_on_a_full_cluster_no_surge_stalls_the_rollout_or_breaks_a_limit(monkeyp
 
     simulation.server.apply(new)
 
-    for _ in each_state(simulation, restarting=seed % 2):
+    # A refusal is not stored, so a restart begins the drain of a surge that makes way again. Such restarts must end.
+    for _ in itertools.islice(each_state(simulation, restarting=seed % 2), 30 if limited_by == "quota" else None):
+        check()
+    for _ in each_state(simulation):
         check()
     assert updated(simulation) == totals and len(simulation.server.pods) == sum(totals.values())
 
@@ -388,15 +392,43 @@ def test_a_role_that_was_restarted_earlier_holds_no_later_restart_back():
     assert len(uids(simulation).items() - before.items()) == 4
 
 
-def test_a_new_group_that_does_not_fit_is_left_out_of_the_shares():
-    settings = {"maxSkewPercent": 20, "also": [plugin("in-place-update")]}
-    simulation = running(paced(groups=2, **settings))
-    simulation.room = 8
-    simulation.server.apply(paced(groups=3, **settings))
-    simulation.run()
-    simulation.restart()
+@pytest.mark.parametrize("limited_by", ["scheduler", "quota"])
+@pytest.mark.parametrize("history", ["added", "from-the-start", "stopped", "added-under-another-strategy"])
+def test_a_new_group_that_does_not_fit_is_left_out_of_the_shares(monkeypatch, history, limited_by):
+    def model(tag, groups):
+        return paced(tag, tag, groups=groups, maxSkewPercent=20, also=[plugin("in-place-update")])
 
-    simulation.server.apply(paced("v2", "v2", groups=3, **settings))
+    def by_group(groups):
+        return serving(*model("v1", groups)["spec"]["template"]["roles"], replicas=groups)
+
+    simulation = Simulation()
+    limit_room(monkeypatch, simulation, 8, limited_by)
+    before = {
+        "added": [model("v1", 2)],
+        "stopped": [model("v1", 3), stopped(model("v1", 3))],
+        "added-under-another-strategy": [by_group(2), by_group(3)],
+    }
+    for manifest in (*before.get(history, ()), model("v1", 3)):
+        simulation.server.apply(manifest)
+        simulation.run_for(100)
+    simulation.restart()
+    running_before = Counter(name for _, name, _ in ready(simulation))
+
+    simulation.server.apply(model("v2", 3))
     simulation.run_for(3000)
 
-    assert updated(simulation) == {"prefill": 4, "decode": 4}
+    assert updated(simulation) == running_before and running_before.total() == 8
+
+
+@pytest.mark.parametrize("status", [429, 500])
+@pytest.mark.parametrize("failing", range(1, 7))
+def test_a_create_that_fails_once_is_no_reason_to_give_up_a_surge(monkeypatch, failing, status):
+    settings = {"counts": (4, 4), "groups": 1, "budget": {"maxUnavailable": 1, "maxSurge": 1}, "maxSkewPercent": 20}
+    simulation, tries, made = running(paced(**settings)), itertools.count(1), []
+    refuse_creates(monkeypatch, lambda _, dry_run: not dry_run and next(tries) == failing and ApiError(status, "busy"))
+    simulation.before_write = lambda verb, kind, obj: (verb, kind) == ("create", POD) and made.append(place(obj))
+
+    simulation.server.apply(paced("v2", "v2", **settings))
+    simulation.settle()
+
+    assert len(made) == len(set(made)) > failing

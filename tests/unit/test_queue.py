@@ -60,3 +60,30 @@ def test_a_crash_is_retried_with_growing_delays_and_a_success_resets_them(monkey
         return delays
 
     assert asyncio.run(scenario()) == [0.25, 0.5, 1, 99, 0.25]
+
+
+def test_a_key_that_has_had_its_turn_waits_for_a_later_one_of_its_tenant(monkeypatch):
+    monkeypatch.setattr(queue, "GATHER_SECONDS", 0)
+
+    async def scenario():
+        order, done = [], asyncio.Event()
+
+        async def work(key):
+            order.append(key)
+            for each in {"-": "abc", "b": "ad"}.get(key, ""):
+                work_queue.add(each)
+            # Until those have joined the line.
+            for _ in range(10):
+                await asyncio.sleep(0)
+            if len(order) == 6:
+                done.set()
+            return Result()
+
+        work_queue = WorkQueue(work, workers=1, tenant=lambda _: "tenant")
+        running = asyncio.create_task(work_queue.run())
+        work_queue.add("-")
+        await asyncio.wait_for(done.wait(), 5)
+        running.cancel()
+        return "".join(order)
+
+    assert asyncio.run(scenario()) == "-abcda"

@@ -5,6 +5,7 @@ On a full cluster a surge may find no node, or take the one that a replacement n
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from http import HTTPStatus
 from math import inf
 from typing import NamedTuple
 
@@ -182,15 +183,13 @@ def _has_no_node(ctx: PlanContext, group: Group, replica: Replica, effects: Effe
     unbound = (pod for pod in replica.pods.values() if not (pod.node or pod.running or pod.terminating))
     return (
         any(cause.reason == "Unschedulable" for cause in replica.causes)
-        or not ctx.snapshot.outcomes.failed_writes.isdisjoint(missing)
+        or any(ctx.snapshot.outcomes.failed_writes.get(each) == HTTPStatus.FORBIDDEN for each in missing)
         or any(not effects.waits_until(pod.created + _PLACEMENT_SECONDS) for pod in unbound)
     )
 
 
 def _is_replacement(group: Group, replica: Replica) -> bool:
-    """Whether the rollout may have made it. A role that needs a surge leaves no group without a ready replica."""
-    is_new_group = _needs_surge(group, replica.role) and not any(each.ready for each in group.replicas)
-    return not (replica.surge or replica.scaling_up or group.protects(replica) or is_new_group)
+    return not (replica.surge or replica.scaling_up or group.protects(replica))
 
 
 def _needs_surge(group: Group, role: str) -> bool:
