@@ -84,17 +84,21 @@ def with_shares(ctx: PlanContext, groups: Fleet[Group]) -> Fleet[Group]:
 def handovers(ctx: PlanContext, groups: Fleet[Group]) -> Iterator[Hold]:
     """Says where a group keeps more than its part, which lasts for as long as another's replicas find no node."""
     for role, total in ctx.totals.items():
-        due = _due(ctx, total)
-        for group in groups.staying:
-            if (kept := _share(group, role)) > due:
-                what = f"group {ctx.group_name(group.ordinal)} keeps {kept} {role} replicas where {due} would do"
-                why = "the other groups' are not available yet; if they lack room, lower the role's count"
-                yield Hold("RolesScaled", "HandingOver", role, f"{what}: {why}")
+        for group, kept, due in _above_their_part(ctx, groups.staying, role, total):
+            what = f"group {ctx.group_name(group.ordinal)} keeps {kept} {role} replicas where {due} would do"
+            why = "the other groups' are not available yet; if they lack room, lower the role's count"
+            yield Hold("RolesScaled", "HandingOver", role, f"{what}: {why}")
 
 
-def _due(ctx: PlanContext, total: int) -> int:
-    """The largest share outside a hand-over."""
-    return -(-total // max(1, ctx.spec.replicas))
+def _above_their_part(
+    ctx: PlanContext, groups: Sequence[Group], role: str, total: int
+) -> Iterator[tuple[Group, int, int]]:
+    """Each with its share and its part of the total. Beside a surge, any group may have one of the remainder."""
+    even, remainder = divmod(total, max(1, ctx.spec.replicas))
+    larger = len(groups) if remainder and len(groups) > ctx.spec.replicas else remainder
+    for rank, group in enumerate(sorted(groups, key=lambda each: -_share(each, role))):
+        if (share := _share(group, role)) > (due := even + (rank < larger)):
+            yield group, share, due
 
 
 def _share(group: Group, role: str) -> int:
@@ -136,8 +140,7 @@ def _uneven_shares(ctx: PlanContext, groups: Sequence[Group], role: str) -> dict
         awaited -= share if placed(group) > share else up
         unplaced -= min(placed(group), share)
     # In a hand-over the others are kept too, or a missed probe or a rollout would scale them away.
-    last_due = _due(ctx, ctx.record.totals.get(role, 0))
-    if not (unplaced or any(_share(group, role) > last_due for group in groups)):
+    if not (unplaced or any(_above_their_part(ctx, groups, role, ctx.record.totals.get(role, 0)))):
         awaited = 0
     for group in ranked:
         share = shares.get(group.ordinal, even)

@@ -44,8 +44,10 @@ def apply_to_group(ctx: PlanContext, group: Group, decisions: Sequence[Decision]
         elif decision.action is Action.CREATE:
             is_newcomer = bool(group.replicas) and group.ready and key[0] not in group.observed.needed_roles
             added = any(group.pods)
+            # A group that a rollout has emptied still has its shares, and is not new.
+            founding = not (added or record.shares) and bool(ctx.rules.mixes_revisions or ctx.totals)
             changed[key] = ReplicaRecord(
-                key[0], decision.revision, newcomer=is_newcomer, added=added, founding=not added, surge=decision.surge
+                key[0], decision.revision, newcomer=is_newcomer, added=added, founding=founding, surge=decision.surge
             )
         else:
             changed[key] = _decided(changed.get(key, replicas[key].record), decision)

@@ -60,7 +60,8 @@ class ReplicaRecord(NamedTuple):
     added: bool = False
     """It has joined a group that had pods, and has yet to find nodes. The gang does not wait for it."""
     founding: bool = False
-    """It was made for a group that had no pods, and has yet to find nodes."""
+    """It was made for a group that had no pods, and has yet to find nodes. Clearing this costs a write, so it is set
+    only where it is read: under a rollout by role, and where a plugin counts a role."""
     surge: bool = False
     teardown: Teardown | None = None
     scaled: bool = False

@@ -15,10 +15,10 @@ from plugins_builtin.autoscaler.health import HPA, SCALED_OBJECT
 from plugins_builtin.autoscaler.role_scale import ROLE_SCALE
 from tests.builtin.test_autoscaler import CPU, QUEUE, keda
 from tests.simulation.cluster import Simulation, is_ready
-from tests.simulation.oracle import is_labelled, place
+from tests.simulation.oracle import is_labelled, place, uid
 from tests.simulation.scenarios import condition, each_state, running, uids
 from tests.support.hpa import MetricsApi, start_hpa_controller
-from tests.support.site import POD_GROUP
+from tests.support.site import POD_GROUP, image
 from tests.support.specs import BY_ROLE, plugin, role, rolling, serving, template
 from tests.unit.command_line import kthena
 
@@ -231,21 +231,54 @@ def test_a_further_scaling_beside_a_missed_probe_takes_no_replica_that_has_no_su
     assert kept(simulation)["llm-0"] == total
 
 
-def test_a_missed_probe_ends_no_hand_over_to_a_group_that_is_still_loading():
-    simulation = running(model(of("decode"), groups=1, decodes=6))
+def start_loading(simulation, name):
+    pod = simulation.server.pods[name]
+    simulation.server.put(POD, pod | {"spec": pod["spec"] | {"nodeName": "node"}})
+    simulation.server.report(name, "unready")
+
+
+@pytest.mark.parametrize(("groups", "decodes"), [(1, 6), (2, 2), (3, 2), (2, 5)])
+def test_a_missed_probe_ends_no_hand_over_to_a_group_that_is_still_loading(groups, decodes):
+    simulation = running(model(of("decode"), groups=groups, decodes=decodes))
     before = uids(simulation)
-    simulation.server.apply(model(of("decode"), groups=2, decodes=6))
+    simulation.server.apply(model(of("decode"), groups=groups + 1, decodes=decodes))
     simulation.quiesce()
     for name in uids(simulation).keys() - before.keys():
-        pod = simulation.server.pods[name]
-        simulation.server.put(POD, pod | {"spec": pod["spec"] | {"nodeName": "node"}})
-        simulation.server.report(name, "unready")
+        start_loading(simulation, name)
     simulation.quiesce()
 
-    simulation.server.report("llm-0-prefill-0-0", "unready")
+    simulation.server.report(f"llm-{groups - 1}-prefill-0-0", "unready")
     simulation.quiesce()
 
-    assert kept(simulation) == {"llm-0": 6, "llm-1": 3}
+    assert [kept(simulation)[f"llm-{each}"] for each in range(groups)] == [decodes] * groups
+    assert condition(simulation, "RolesScaled")["reason"] == "HandingOver"
+
+
+def test_a_group_that_a_rollout_replaces_goes_on_handing_over():
+    simulation = running(model(of("decode"), groups=1, decodes=6))
+
+    for tag in ("v1", "v2"):
+        simulation.server.apply(model(of("decode"), decodes=6, tag=tag, rolloutStrategy=rolling(maxUnavailable=2)))
+        for _ in range(20):
+            simulation.quiesce()
+            pods = simulation.server.pods.items()
+            simulation.stuck = {
+                uid(x) for name, x in pods if "llm-1" in name and "deletionTimestamp" not in x["metadata"]
+            }
+            simulation.run_nodes()
+
+    assert kept(simulation)["llm-0"] == 6 and image(simulation.server.pods["llm-0-decode-5-0"]) == "v2"
+
+
+def test_with_no_role_counted_finding_a_node_costs_no_write():
+    simulation = Simulation()
+    simulation.server.apply(model(groups=3))
+    simulation.quiesce()
+
+    for name in uids(simulation):
+        start_loading(simulation, name)
+
+    assert not any("ConfigMap" in each for each in simulation.quiesce())
 
 
 def test_the_odd_replica_of_a_total_is_not_kept_for_a_broken_one_when_it_is_broken_too():

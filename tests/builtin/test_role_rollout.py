@@ -393,21 +393,14 @@ def test_a_role_that_was_restarted_earlier_holds_no_later_restart_back():
 
 
 @pytest.mark.parametrize("limited_by", ["scheduler", "quota"])
-@pytest.mark.parametrize("history", ["added", "from-the-start", "stopped", "added-under-another-strategy"])
+@pytest.mark.parametrize("history", ["added", "from-the-start", "stopped"])
 def test_a_new_group_that_does_not_fit_is_left_out_of_the_shares(monkeypatch, history, limited_by):
     def model(tag, groups):
         return paced(tag, tag, groups=groups, maxSkewPercent=20, also=[plugin("in-place-update")])
 
-    def by_group(groups):
-        return serving(*model("v1", groups)["spec"]["template"]["roles"], replicas=groups)
-
     simulation = Simulation()
     limit_room(monkeypatch, simulation, 8, limited_by)
-    before = {
-        "added": [model("v1", 2)],
-        "stopped": [model("v1", 3), stopped(model("v1", 3))],
-        "added-under-another-strategy": [by_group(2), by_group(3)],
-    }
+    before = {"added": [model("v1", 2)], "stopped": [model("v1", 3), stopped(model("v1", 3))]}
     for manifest in (*before.get(history, ()), model("v1", 3)):
         simulation.server.apply(manifest)
         simulation.run_for(100)
@@ -418,6 +411,17 @@ def test_a_new_group_that_does_not_fit_is_left_out_of_the_shares(monkeypatch, hi
     simulation.run_for(3000)
 
     assert updated(simulation) == running_before and running_before.total() == 8
+
+
+@pytest.mark.parametrize("status", [400, 403, 422])
+def test_surges_make_way_whoever_enforces_the_quota(monkeypatch, status):
+    simulation, refusal = running(in_step("v1", "v1")), ApiError(status, "no GPUs are left for this team")
+    refuse_creates(monkeypatch, lambda _, dry_run: not dry_run and len(simulation.server.pods) >= 8 and refusal)
+
+    simulation.server.apply(in_step("v2", "v2"))
+    simulation.run_for(1000)
+
+    assert updated(simulation) == {"prefill": 4, "decode": 4}
 
 
 @pytest.mark.parametrize("status", [429, 500])

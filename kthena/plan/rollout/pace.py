@@ -5,7 +5,6 @@ On a full cluster a surge may find no node, or take the one that a replacement n
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from http import HTTPStatus
 from math import inf
 from typing import NamedTuple
 
@@ -25,6 +24,8 @@ Step = tuple[int, str, Action]
 
 # A queue such as Kueue's holds every pod for a moment, and a gang scheduler may not say why a pod waits.
 _PLACEMENT_SECONDS = 30
+# The statuses with which an admission webhook, a ResourceQuota and an admission policy refuse by default.
+_DENIALS = (400, 403, 422)
 
 
 class Allowance(NamedTuple):
@@ -183,7 +184,7 @@ def _has_no_node(ctx: PlanContext, group: Group, replica: Replica, effects: Effe
     unbound = (pod for pod in replica.pods.values() if not (pod.node or pod.running or pod.terminating))
     return (
         any(cause.reason == "Unschedulable" for cause in replica.causes)
-        or any(ctx.snapshot.outcomes.failed_writes.get(each) == HTTPStatus.FORBIDDEN for each in missing)
+        or any(ctx.snapshot.outcomes.failed_writes.get(each) in _DENIALS for each in missing)
         or any(not effects.waits_until(pod.created + _PLACEMENT_SECONDS) for pod in unbound)
     )
 
