@@ -72,9 +72,9 @@ def test_a_surge_that_goes_before_the_last_replacement_is_ready_waits_for_its_gr
     assert updated(simulation) == {"prefill": 3 * count} and len(simulation.server.pods) == 3 * (count + 1)
 
 
-def limit_room(monkeypatch, simulation, pods, limited_by):
+def limit_room(monkeypatch, simulation, pods, limited_by, status=403):
     if limited_by == "quota":
-        refusal = ApiError(403, "exceeded quota: pods")
+        refusal = ApiError(status, "exceeded quota: pods")
         refuse_creates(monkeypatch, lambda _, dry_run: not dry_run and len(simulation.server.pods) >= pods and refusal)
     else:
         monkeypatch.setitem(NO_ROOM, "reason", {"scheduler": "Unschedulable", "queue": "SchedulingGated"}[limited_by])
@@ -82,7 +82,7 @@ def limit_room(monkeypatch, simulation, pods, limited_by):
 
 
 @pytest.mark.parametrize("limited_by", ["scheduler", "queue", "quota"])
-@pytest.mark.parametrize("seed", range(int(os.environ.get("KTHENA_LONG", 16))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("KTHENA_LONG", 24))))
 def test_on_a_full_cluster_no_surge_stalls_the_rollout_or_breaks_a_limit(monkeypatch, seed, limited_by):
     pick = random.Random(seed)
     counts, groups, spare = (pick.randint(1, 3), pick.randint(1, 3)), pick.randint(2, 3), pick.randint(0, 2)
@@ -415,8 +415,8 @@ def test_a_new_group_that_does_not_fit_is_left_out_of_the_shares(monkeypatch, hi
 
 @pytest.mark.parametrize("status", [400, 403, 422])
 def test_surges_make_way_whoever_enforces_the_quota(monkeypatch, status):
-    simulation, refusal = running(in_step("v1", "v1")), ApiError(status, "no GPUs are left for this team")
-    refuse_creates(monkeypatch, lambda _, dry_run: not dry_run and len(simulation.server.pods) >= 8 and refusal)
+    simulation = running(in_step("v1", "v1"))
+    limit_room(monkeypatch, simulation, 8, "quota", status)
 
     simulation.server.apply(in_step("v2", "v2"))
     simulation.run_for(1000)
